@@ -1,0 +1,183 @@
+"""The `compiled` decorator, and graphs as files."""
+
+import collections
+import functools
+import inspect
+import os
+import struct
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, overload
+
+import jax
+
+from gatework.graphs import symbolic
+from gatework.ops.backends import portable
+from gatework.ops.checks import is_traced
+
+type Shapes = str | Sequence[str | None] | None
+
+_EXPORT_PLATFORMS = ("cpu", "cuda", "tpu")
+
+
+class _Call(NamedTuple):
+    """A call without its arrays."""
+
+    structure: Any
+    statics: tuple[Any, ...]  # (type, value) for each static leaf, None for each array
+
+    def arguments(self, arrays: Sequence[Any]) -> collections.OrderedDict[str, Any]:
+        remaining = iter(arrays)
+        leaves = [next(remaining) if static is None else static[1] for static in self.statics]
+        return self.structure.unflatten(leaves)
+
+
+class Graph[**P, R]:
+    """A function under `compiled`.
+
+    Attributes:
+        trace_count: how often the Python body has run for direct calls.
+    """
+
+    def __init__(self, body: Callable[P, R], shapeless: bool, shapes: Shapes, **static: Any) -> None:
+        functools.update_wrapper(self, body)
+        self.trace_count = 0
+        self._body, self._shapeless, self._shapes = body, shapeless, shapes
+        self._name = getattr(body, "__name__", repr(body))
+        self._signature = inspect.signature(body)
+        self._traces: dict[Any, jax.export.Exported] = {}
+        self._static = static
+        self._jitted = self._jit(self._run_shapeless if shapeless else self._run)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if is_traced((args, kwargs)):
+            return self._body(*args, **kwargs)
+        return self._jitted(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<{'shapeless ' * self._shapeless}graph {self._name}>"
+
+    def export(self, path: str | os.PathLike[str], *example_args: Any, **example_kwargs: Any) -> None:
+        """Writes one file for CPU, CUDA and TPU; if the graph is shapeless, for all sizes.
+
+        Static arguments are built in. The file takes the arrays, in the order of the signature.
+        """
+        calls = []
+
+        def record(*args: Any, **kwargs: Any) -> None:
+            call, arrays = self._split(args, kwargs)
+            calls.append((call, [jax.typeof(array) for array in arrays]))
+
+        self._jit(record).trace(*example_args, **example_kwargs)
+        call, types = calls[0]
+        shapes = [array.shape for array in types]
+        if self._shapeless:
+            shapes = self._pattern(types, all_sizes=True).symbolic_shapes()
+        exported = self._trace(call, types, shapes, _EXPORT_PLATFORMS)
+        Path(path).write_bytes(exported.serialize(vjp_order=1))
+
+    def _jit(self, function: Callable[..., Any]) -> Any:
+        # jit reads the body's signature to match static positions with static names.
+        wrapper = functools.wraps(self._body)(lambda *args, **kwargs: function(*args, **kwargs))
+        return jax.jit(wrapper, **self._static)
+
+    def _run(self, *args: Any, **kwargs: Any) -> R:
+        self.trace_count += 1
+        return self._body(*args, **kwargs)
+
+    def _run_shapeless(self, *args: Any, **kwargs: Any) -> R:
+        """Runs once for each concrete shape, and calls the symbolic trace that covers it."""
+        call, arrays = self._split(args, kwargs)
+        types = [jax.typeof(array) for array in arrays]
+        pattern = self._pattern(types, all_sizes=False)
+        config = jax.config.values
+        settings = config["jax_enable_x64"], config["jax_default_matmul_precision"]
+        key = call, pattern, tuple((array.dtype, array.weak_type) for array in types), settings
+        if key not in self._traces:
+            self.trace_count += 1
+            platforms = tuple(sorted({"cpu", jax.export.default_export_platform()}))
+            self._traces[key] = self._trace(call, types, pattern.symbolic_shapes(), platforms)
+        return self._traces[key].call(*arrays)
+
+    def _split(self, args: Any, kwargs: Any) -> tuple[_Call, list[Any]]:
+        # An OrderedDict flattens in the signature's order, however the arguments were passed.
+        arguments = collections.OrderedDict(self._signature.bind(*args, **kwargs).arguments)
+        leaves, structure = jax.tree.flatten(arguments)
+        statics = tuple(None if is_traced(leaf) else (type(leaf), leaf) for leaf in leaves)
+        return _Call(structure, statics), [leaf for leaf in leaves if is_traced(leaf)]
+
+    def _pattern(self, types: list[Any], all_sizes: bool) -> symbolic.Pattern:
+        stated = self._shapes
+        if stated is None or isinstance(stated, str):
+            stated = [stated if array.ndim else None for array in types]
+        try:
+            return symbolic.pattern([array.shape for array in types], stated, all_sizes)
+        except ValueError as error:
+            raise ValueError(f"{self._name}: {error}") from None
+
+    def _trace(
+        self, call: _Call, types: list[Any], shapes: list[Any], platforms: Sequence[str]
+    ) -> jax.export.Exported:
+        def body(*arrays: Any) -> R:
+            bound = inspect.BoundArguments(self._signature, call.arguments(arrays))
+            return self._body(*bound.args, **bound.kwargs)
+
+        def specs(shapes: list[Any]) -> list[jax.ShapeDtypeStruct]:
+            return [
+                jax.ShapeDtypeStruct(shape, array.dtype, weak_type=array.weak_type)
+                for array, shape in zip(types, shapes, strict=True)
+            ]
+
+        body.__name__ = self._name
+        try:
+            with portable(True):
+                return jax.export.export(jax.jit(body), platforms=platforms)(*specs(shapes))
+        except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation) as error:
+            if not self._shapeless:
+                raise
+            failure = error
+        # A body that is wrong at these very sizes raises its own error here.
+        jax.eval_shape(body, *specs([array.shape for array in types]))
+        raise ValueError(
+            f"{self._name} is shapeless, but its body needs a concrete size, or a relation "
+            f"between sizes, that the symbolic shapes {shapes} do not give. State it with "
+            f"shapes=, or use @compiled without shapeless=True. The trace said: {failure}"
+        ) from failure
+
+
+@overload
+def compiled[**P, R](body: Callable[P, R], /, **options: Any) -> Graph[P, R]: ...
+@overload
+def compiled[**P, R](**options: Any) -> Callable[[Callable[P, R]], Graph[P, R]]: ...
+def compiled(
+    body: Any = None,
+    /,
+    *,
+    shapeless: bool = False,
+    shapes: Shapes = None,
+    static_argnums: int | Sequence[int] | None = None,
+    static_argnames: str | Sequence[str] | None = None,
+) -> Any:
+    """Compiles a function of arrays. Under a caller's transform its body is inlined.
+
+    Args:
+        shapeless: trace once for each dtype, rank and pattern of size-1 axes, with symbolic
+            sizes. XLA still builds an executable for each shape.
+        shapes: relations among those sizes, such as "..., 2*n": one string for every array, or
+            one entry (or None) for each array in order.
+        static_argnums, static_argnames: as in `jax.jit`.
+    """
+    if shapes is not None and not shapeless:
+        raise ValueError("compiled: shapes= describes symbolic sizes; add shapeless=True.")
+    static = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+    decorate = functools.partial(Graph, shapeless=shapeless, shapes=shapes, **static)
+    return decorate if body is None else decorate(body)
+
+
+def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
+    """Reads a file that `Graph.export` wrote."""
+    try:
+        exported = jax.export.deserialize(bytearray(Path(path).read_bytes()))
+    except (struct.error, ValueError, TypeError, IndexError, NotImplementedError) as error:
+        raise ValueError(f"{path} is not a whole exported graph; export it again.") from error
+    return jax.jit(exported.call)

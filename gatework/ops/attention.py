@@ -1,0 +1,144 @@
+"""Causal attention with grouped key heads, in memory that grows with the length, not its square."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int32
+
+from gatework.ops.backends import Backend, dispatch, with_gradient_of
+
+_CUDNN_HEAD_SIZE = 256
+# Blocks fit a CPU's cache. On an accelerator each costs a wait for the host, so they are large.
+_CPU_QUERIES, _CPU_KEYS = 256, 128
+_ACCELERATOR_QUERIES, _ACCELERATOR_SCORES = 1024, 2**21
+# Finite, so that a block in which a query sees nothing gives no NaN.
+_HIDDEN = -1e30
+
+
+class _Settings(NamedTuple):
+    scale: float
+    window: int | None
+
+
+def attention(
+    q: Float[Array, "B T H D"],
+    k: Float[Array, "B S Hk D"],
+    v: Float[Array, "B S Hk D"],
+    offsets: Int32[Array, " B"] | None,
+    *,
+    scale: float,
+    window: int | None = None,
+    backend: Backend = "auto",
+) -> Float[Array, "B T H D"]:
+    """Query t sits at key `offsets + t` (None: t), and sees the `window` keys that end there."""
+
+    def limit() -> str | None:
+        if q.dtype == jnp.float32:
+            return "cuDNN takes only 16-bit inputs"
+        if q.shape[-1] > _CUDNN_HEAD_SIZE or q.shape[-1] % 8:
+            return f"cuDNN takes head sizes that are multiples of 8 up to {_CUDNN_HEAD_SIZE}"
+        return None
+
+    arrays, settings = (q, k, v, offsets), _Settings(scale, window)
+    return dispatch(
+        "attention", backend, arrays, settings, xla=_xla, gpu=_cudnn, limit=limit, library="cudnn"
+    )
+
+
+def _xla(settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | None) -> Array:
+    if offsets is None:
+        offsets = jnp.zeros(q.shape[0], jnp.int32)
+    queries = min(_ACCELERATOR_QUERIES, q.shape[1])
+    cpu = functools.partial(_in_blocks, settings, min(_CPU_QUERIES, q.shape[1]), _CPU_KEYS)
+    default = functools.partial(_in_blocks, settings, queries, _ACCELERATOR_SCORES // queries)
+    return lax.platform_dependent(q, k, v, offsets, cpu=cpu, default=default)
+
+
+def _in_blocks(
+    settings: _Settings, queries: int, keys: int, q: Array, k: Array, v: Array, offsets: Array
+) -> Array:
+    batch, length, heads, size = q.shape
+    q = jnp.pad(q, ((0, 0), (0, -length % queries), (0, 0), (0, 0)))
+    q = q.reshape(batch, -1, queries, k.shape[2], heads // k.shape[2], size).swapaxes(0, 1)
+    places = offsets[:, None] + jnp.arange(len(q) * queries).reshape(-1, 1, queries)
+    attend = functools.partial(_query_block, settings, min(keys, k.shape[1]), k, v)
+    out = attend((q[0], places[0]))[None] if len(q) == 1 else lax.map(attend, (q, places))
+    return out.swapaxes(0, 1).reshape(batch, -1, heads, size)[:, :length]
+
+
+def _query_block(
+    settings: _Settings, keys: int, k: Array, v: Array, block: tuple[Array, Array]
+) -> Float[Array, "B T Hk G D"]:
+    """A running softmax over the blocks of keys that any of these queries can see."""
+    q, places = block
+    total_keys, reach = k.shape[1], settings.window or jnp.iinfo(jnp.int32).max
+    einsum = functools.partial(
+        jnp.einsum,
+        precision="highest" if q.dtype == jnp.float32 else "default",
+        preferred_element_type=jnp.float32,
+    )
+
+    def absorb(running: tuple[Array, ...], first: Array) -> tuple[Array, ...]:
+        best, mass, out = running
+        start = jnp.minimum(first, total_keys - keys)  # the last block slides back
+        k_block, v_block = (lax.dynamic_slice_in_dim(x, start, keys, axis=1) for x in (k, v))
+        key_places = start + jnp.arange(keys)
+        age = places[:, None, None, :, None] - key_places
+        seen = (age >= 0) & (age < reach) & (key_places >= first)
+        scores = jnp.where(seen, einsum("bthgd,bshd->bhgts", q, k_block) * settings.scale, _HIDDEN)
+        new_best = lax.stop_gradient(jnp.maximum(best, scores.max(axis=-1, keepdims=True)))
+        weights, fade = jnp.exp(scores - new_best), jnp.exp(best - new_best)
+        mixed = einsum("bhgts,bshd->bhgtd", weights.astype(v.dtype), v_block)
+        return new_best, mass * fade + weights.sum(axis=-1, keepdims=True), out * fade + mixed
+
+    def visit(running: tuple[Array, ...], first: Array) -> tuple[tuple[Array, ...], None]:
+        needed = (first <= places.max()) & (places.min() - (first + keys - 1) < reach)
+        return lax.cond(needed, absorb, lambda running, _: running, running, first), None
+
+    out = jnp.zeros_like(jnp.moveaxis(q, 1, 3), jnp.float32)
+    running: tuple[Array, ...] = out[..., :1] + _HIDDEN, out[..., :1], out
+    if keys == total_keys:
+        running = absorb(running, jnp.int32(0))
+    else:
+        running = lax.scan(jax.checkpoint(visit), running, jnp.arange(0, total_keys, keys))[0]
+    _, mass, out = running
+    # The mass is at least 1, except for padding that lies beyond every key.
+    return jnp.moveaxis(out / jnp.maximum(mass, 1.0), 3, 1).astype(q.dtype)
+
+
+@with_gradient_of(_xla)
+def _cudnn(settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | None) -> Array:
+    # jax.nn's wrapper rounds the log-sum-exp to 16 bits, too coarse to merge two results by.
+    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+    attend = functools.partial(dot_product_attention, scale=settings.scale)
+    batch, length = q.shape[:2]
+
+    def causal(q: Array, k: Array, v: Array, **options: Any) -> Any:
+        window = settings.window if settings.window and settings.window < k.shape[1] else None
+        return attend(q, k, v, mask_type=MaskType.CAUSAL, sliding_window_length=window, **options)
+
+    def over_first(counts: Array, **options: Any) -> Any:
+        lengths = {"q_seqlen": jnp.full(batch, length, jnp.int32), "kv_seqlen": counts}
+        return attend(q, k, v, mask_type=MaskType.PADDING, **lengths, **options)
+
+    def rows(x: Array, starts: Array, count: int) -> Array:
+        places = starts[:, None] + jnp.arange(count)
+        return jnp.take_along_axis(x, jnp.clip(places, 0, x.shape[1] - 1)[..., None, None], axis=1)
+
+    if offsets is None:
+        return causal(q, k, v)
+    # cuDNN's causal mask starts at the first key, so queries cannot simply follow a prefix.
+    if settings.window:
+        return rows(causal(rows(q, -offsets, k.shape[1]), k, v), offsets, length)
+    if length == 1:
+        return over_first(jnp.minimum(offsets + 1, k.shape[1]))
+    own = rows(k, offsets, length), rows(v, offsets, length)
+    recent, recent_mass = causal(q, *own, return_residual=True)
+    past, past_mass = over_first(jnp.clip(offsets, 1, k.shape[1]), return_residual=True)
+    share = jax.nn.sigmoid(past_mass - recent_mass).swapaxes(1, 2)[..., None]
+    merged = share * past + (1 - share) * recent
+    return jnp.where(offsets[:, None, None, None] > 0, merged.astype(q.dtype), recent)

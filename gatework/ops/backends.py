@@ -1,0 +1,150 @@
+"""Chooses between an op's plain JAX form and its kernel, and records why."""
+
+import functools
+import zlib
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+from jax import lax
+
+from gatework.ops import checks
+
+type Backend = Literal["auto", "xla", "gpu", "tpu"]
+type Form = Callable[..., Any]
+
+BACKENDS = ("auto", "xla", "gpu", "tpu")
+
+# True while tracing a program that must run on any platform. It is part of jit's cache key.
+portable = jax.make_user_context(False)
+
+
+class Choice(NamedTuple):
+    op: str
+    backend: str
+    reason: str
+
+    @property
+    def label(self) -> str:
+        """The name of the call in a jaxpr; the same in every process, for the disk cache."""
+        return f"{self.op}.{self.backend}.{zlib.crc32(self.reason.encode()):08x}"
+
+
+choices_by_label: dict[str, Choice] = {}
+
+
+def default_device() -> Any:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def why_not_hopper() -> str | None:
+    device = default_device()
+    if device.platform != "gpu":
+        return f"the device is a {device.platform.upper()}"
+    if getattr(device, "compute_capability", None) != "9.0":
+        return f"{device.device_kind} is not a Hopper GPU"
+    return None
+
+
+def unless_plain(backend: Backend) -> Backend:
+    """What a composite passes to an op that has no Pallas kernel to name."""
+    return "xla" if backend == "xla" else "auto"
+
+
+def dispatch(
+    op: str,
+    backend: Backend,
+    arrays: tuple[Any, ...],
+    settings: Any,
+    *,
+    xla: Form,
+    gpu: Form | None = None,
+    limit: Callable[[], str | None] = lambda: None,
+    drawback: str | None = None,
+    library: str = "gpu",
+) -> Any:
+    """Runs `form(settings, *arrays)` for the chosen form. `settings` must be hashable.
+
+    Args:
+        limit: says why the kernel cannot take these arguments, if it cannot.
+        drawback: why "auto" should pass over a kernel that could take them.
+        library: what to call the GPU form, if it is not a Pallas kernel.
+    """
+    checks.one_of(op, "backend", backend, BACKENDS)
+    if backend == "xla":
+        return _labelled(Choice(op, "xla", "requested"), xla, settings)(*arrays)
+    if backend == "tpu":
+        raise NotImplementedError(f"{op} has no TPU kernel; use backend='auto' or 'xla'.")
+    obstacle = "it has no GPU kernel" if gpu is None else _untraceable(arrays) or limit()
+    if backend == "gpu":
+        if obstacle:
+            raise ValueError(f"{op} cannot use backend='gpu': {obstacle}. Use 'auto' or 'xla'.")
+        return _run_named_kernel(Choice(op, library, "requested"), gpu, settings, arrays)
+    if obstacle := why_not_hopper() or obstacle or drawback:
+        return _labelled(Choice(op, "xla", obstacle), xla, settings)(*arrays)
+    choice = Choice(op, library, "a Hopper GPU, and the shapes and dtypes suit")
+    return _labelled(choice, _by_platform(gpu, xla), settings)(*arrays)
+
+
+def _untraceable(arrays: tuple[Any, ...]) -> str | None:
+    sizes = [size for array in jax.tree.leaves(arrays) for size in jax.typeof(array).shape]
+    if portable.value or any(jax.export.is_symbolic_dim(size) for size in sizes):
+        return "shapeless and exported graphs cannot hold a kernel"
+    if 0 in sizes:
+        return "an argument is empty"
+    if any(jax.typeof(array).size >= 2**31 for array in jax.tree.leaves(arrays)):
+        return "an argument has 2**31 elements or more, past 32-bit offsets; split the batch"
+    return None
+
+
+def _run_named_kernel(choice: Choice, form: Any, settings: Any, arrays: tuple[Any, ...]) -> Any:
+    from gatework.pallas_kernels.gpu.hardware import interpreting
+
+    # A traced call may be on its way to a GPU that this machine does not have.
+    if not checks.is_traced(arrays) and not interpreting() and (absent := why_not_hopper()):
+        raise ValueError(
+            f"{choice.op} cannot use backend='gpu': {absent}. Use 'auto' or 'xla', or run it "
+            "under jax.experimental.pallas.mosaic_gpu.force_gpu_interpret_mode()."
+        )
+    return _labelled(choice, form, settings)(*arrays)
+
+
+@functools.cache
+def _by_platform(gpu: Form, xla: Form) -> Form:
+    """Arrays can sit on the CPU of a machine whose default device is a GPU."""
+
+    def form(settings: Any, *arrays: Any) -> Any:
+        cuda, default = functools.partial(gpu, settings), functools.partial(xla, settings)
+        return lax.platform_dependent(*arrays, cuda=cuda, default=default)
+
+    return form
+
+
+@functools.lru_cache(maxsize=1024)
+def _labelled(choice: Choice, form: Form, settings: Any) -> Form:
+    """Under its own jit a call is lowered once for each shape, and `explain` can find it."""
+
+    def call(*arrays: Any) -> Any:
+        return form(settings, *arrays)
+
+    call.__name__ = choice.label
+    choices_by_label[choice.label] = choice
+    return jax.jit(call)
+
+
+def with_gradient_of(reference: Form) -> Callable[[Form], Form]:
+    """Gives a kernel the reverse-mode derivative of its plain JAX form."""
+
+    def decorate(kernel: Form) -> Form:
+        def forward(settings: Any, *arrays: Any) -> Any:
+            return kernel(settings, *arrays), arrays
+
+        def backward(settings: Any, arrays: tuple[Any, ...], cotangent: Any) -> Any:
+            return jax.vjp(functools.partial(reference, settings), *arrays)[1](cotangent)
+
+        differentiable = jax.custom_vjp(kernel, nondiff_argnums=(0,))
+        differentiable.defvjp(forward, backward)
+        return differentiable
+
+    return decorate

@@ -1,0 +1,106 @@
+"""The feed-forward networks of a mixture of experts, at the cost of the experts chosen."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int32
+
+from gatework.ops import checks
+from gatework.ops.backends import Backend, dispatch
+from gatework.ops.linear import product
+from gatework.ops.route import Routing
+
+type Activation = Callable[[Array, Array], Array]
+
+_LARGEST_TILE = 512
+# An accelerator takes many tiles at once, each with a gathered copy of its expert.
+_GATHERED_BYTES = 2**28
+
+
+def experts(
+    x: Float[ArrayLike, "*batch D"],
+    routing: Routing,
+    gate_up: Float[ArrayLike, "E 2*I D"],
+    down: Float[ArrayLike, "E D I"],
+    *,
+    activation: Activation,
+    backend: Backend = "auto",
+) -> Float[Array, "*batch D"]:
+    """Sums weight * down[e] @ activation(gate, up) over each token's experts e.
+
+    `gate_up[e] @ x` gives gate, then up. No token is dropped, however uneven the routing.
+    A traced index that is out of range makes its token NaN.
+    """
+    op = "experts"
+    x = checks.floats(op, "x", x, 1)
+    gate_up, down = checks.floats(op, "gate_up", gate_up, 3), checks.floats(op, "down", down, 3)
+    indices = checks.integers(op, "routing.indices", routing[0])
+    weights = checks.floats(op, "routing.weights", routing[1], 1)
+    count, width, inner = down.shape[0], x.shape[-1], down.shape[-1]
+    checks.shape(op, "down", down, (count, width, inner), "[E, D, I]")
+    checks.shape(op, "gate_up", gate_up, (count, 2 * inner, width), "[E, 2I, D]")
+    for name, array in ("routing.indices", indices), ("routing.weights", weights):
+        checks.shape(op, name, array, (*x.shape[:-1], weights.shape[-1]), "[..., k]")
+    checks.within(op, "routing.indices", indices, lambda i: (i >= 0) & (i < count), f"below {count}")
+    if not callable(activation):
+        raise TypeError(f"{op}: activation must be a function of (gate, up), such as graphs.swiglu.")
+    return dispatch(op, backend, (x, indices, weights, gate_up, down), activation, xla=_xla)
+
+
+def _xla(
+    activation: Activation, x: Array, indices: Array, weights: Array, gate_up: Array, down: Array
+) -> Array:
+    if indices.size == 0:
+        return jnp.zeros_like(x)
+    count, k, width = down.shape[0], indices.shape[-1], x.shape[-1]
+    rows, chosen = x.reshape(-1, width), jnp.clip(indices.ravel(), 0, count - 1)
+
+    def run_tile(tile: tuple[Float[Array, "rows D"], Int32[Array, ""]]) -> Array:
+        inputs, expert = tile
+        gate, up = jnp.split(product(x.dtype, inputs, gate_up[expert]), 2, axis=-1)
+        return product(jnp.float32, activation(gate, up), down[expert])
+
+    # Half-empty tiles cost arithmetic and small ones cost weight reads: the mean load suits both.
+    tile_rows = min(2 ** max(chosen.size // count, 1).bit_length() // 2, _LARGEST_TILE)
+    if tile_rows == 1:
+        slots, tiles = None, (jnp.repeat(rows, k, axis=0)[:, None], chosen)
+    else:
+        slots, tile_experts = _group_by_expert(chosen, count, tile_rows)
+        sources = jnp.zeros(tile_experts.size * tile_rows, jnp.int32)
+        sources = sources.at[slots].set(jnp.arange(chosen.size, dtype=jnp.int32) // k)
+        tiles = rows[sources].reshape(-1, tile_rows, width), tile_experts
+
+    at_once = max(_GATHERED_BYTES // (gate_up.size // count * gate_up.dtype.itemsize), 1)
+    outputs = lax.platform_dependent(
+        tiles,
+        cpu=functools.partial(lax.map, run_tile),
+        default=functools.partial(_map_in_batches, run_tile, at_once),
+    ).reshape(-1, width)
+    outputs = (outputs if slots is None else outputs[slots]).reshape(*indices.shape, width)
+    weights = jnp.where((indices >= 0) & (indices < count), weights, jnp.nan)
+    return (outputs * weights[..., None]).sum(axis=-2).astype(x.dtype)
+
+
+def _map_in_batches(run_tile: Callable[..., Array], at_once: int, tiles: tuple[Array, ...]) -> Array:
+    if len(tiles[0]) <= at_once:
+        return jax.vmap(run_tile)(tiles)
+    return lax.map(run_tile, tiles, batch_size=at_once)
+
+
+def _group_by_expert(
+    chosen: Int32[Array, " pairs"], count: int, tile_rows: int
+) -> tuple[Int32[Array, " pairs"], Int32[Array, " tiles"]]:
+    """Each (token, expert) pair's row among tiles that hold one expert each, and those experts."""
+    most_tiles = (chosen.size + count * (tile_rows - 1)) // tile_rows
+    order = jnp.argsort(chosen)
+    sizes = jnp.bincount(chosen, length=count)
+    padded = -(-sizes // tile_rows) * tile_rows
+    padding_before = jnp.cumsum(padded - sizes) - (padded - sizes)
+    in_order = jnp.arange(chosen.size) + padding_before[chosen[order]]
+    slots = jnp.zeros_like(chosen).at[order].set(in_order.astype(jnp.int32), unique_indices=True)
+    starts = jnp.arange(most_tiles) * tile_rows
+    tile_experts = jnp.searchsorted(jnp.cumsum(padded), starts, "right", method="compare_all")
+    return slots, jnp.minimum(tile_experts, count - 1)

@@ -1,0 +1,235 @@
+"""The gated delta rule: argument checks, masks and segments, and the choice of kernel."""
+
+import math
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from gatework.ops import checks, delta_rule
+from gatework.ops.backends import Backend, dispatch, with_gradient_of
+
+type HeadOrder = Literal["grouped", "tiled"]
+
+# exp of this is 0 in float32: the strongest decay, and a restart, with no infinity to subtract.
+_FORGET = -105.0
+_KERNEL_CHUNK, _TENSOR_CORE_KEY_SIZE, _KERNEL_KEY_SIZE = 64, 128, 256
+
+
+class _Settings(NamedTuple):
+    scale: float
+    tiled: bool
+    chunk_size: int = 1
+    trace: bool = False
+
+
+def gated_delta(
+    q: Float[ArrayLike, "*#B T Hk K"],
+    k: Float[ArrayLike, "*#B T Hk K"],
+    v: Float[ArrayLike, "*B T Hv V"],
+    g: Float[ArrayLike, "*B T Hv"],
+    beta: Float[ArrayLike, "*B T Hv"],
+    *,
+    initial_state: Float[ArrayLike, "*B Hv K V"] | None = None,
+    mask: Bool[ArrayLike, "*B T"] | None = None,
+    segment_ids: Int[ArrayLike, "*B T"] | None = None,
+    scale: float | None = None,
+    head_order: HeadOrder = "grouped",
+    chunk_size: int = 64,
+    backend: Backend = "auto",
+) -> tuple[Float[Array, "*B T Hv V"], Float[Array, "*B Hv K V"]]:
+    """Runs the gated delta rule over a sequence. Gives the outputs and the float32 final state.
+
+    For each token: S <- exp(g) S; S <- S + k (beta (v - k^T S)); out = scale q^T S.
+
+    Args:
+        g: the log of the decay, 0 or less.
+        mask: a false token leaves the state untouched and gives zeros.
+        segment_ids: the state restarts at zero where the id changes between unmasked tokens.
+        scale: K**-0.5 by default.
+        head_order: value head h reads key head h // (Hv / Hk) if "grouped", h % Hk if "tiled".
+    """
+    arrays = q, k, v, g, beta, initial_state
+    return _run("gated_delta", arrays, (mask, segment_ids), scale, head_order, chunk_size, backend)
+
+
+def gated_delta_chunks(
+    q: Float[ArrayLike, "*#B T Hk K"],
+    k: Float[ArrayLike, "*#B T Hk K"],
+    v: Float[ArrayLike, "*B T Hv V"],
+    g: Float[ArrayLike, "*B T Hv"],
+    beta: Float[ArrayLike, "*B T Hv"],
+    *,
+    initial_state: Float[ArrayLike, "*B Hv K V"] | None = None,
+    mask: Bool[ArrayLike, "*B T"] | None = None,
+    segment_ids: Int[ArrayLike, "*B T"] | None = None,
+    scale: float | None = None,
+    head_order: HeadOrder = "grouped",
+    chunk_size: int = 64,
+    backend: Backend = "auto",
+) -> tuple[Float[Array, "*B chunks Hv K V"], Float[Array, "*B T Hv V"], Float[Array, "*B Hv K V"]]:
+    """The inside of `gated_delta`, which takes the same arguments.
+
+    Gives the state before each chunk, the values beta (v - k^T S) that each token writes, and
+    the final state.
+    """
+    arrays, marks = (q, k, v, g, beta, initial_state), (mask, segment_ids)
+    return _run("gated_delta_chunks", arrays, marks, scale, head_order, chunk_size, backend)
+
+
+def gated_delta_step(
+    q: Float[ArrayLike, "*#B Hk K"],
+    k: Float[ArrayLike, "*#B Hk K"],
+    v: Float[ArrayLike, "*B Hv V"],
+    g: Float[ArrayLike, "*B Hv"],
+    beta: Float[ArrayLike, "*B Hv"],
+    state: Float[ArrayLike, "*B Hv K V"],
+    *,
+    scale: float | None = None,
+    head_order: HeadOrder = "grouped",
+    backend: Backend = "auto",
+) -> tuple[Float[Array, "*B Hv V"], Float[Array, "*B Hv K V"]]:
+    """One token of `gated_delta`. Gives its output and the next state."""
+    op = "gated_delta_step"
+    batch, arrays = _checked(op, (q, k, v, g, beta, state), has_time=False)
+    settings, arrays = _with_settings(op, arrays, scale, head_order)
+    results = dispatch(
+        op, backend, arrays, settings, xla=_step_xla, gpu=_step_gpu, limit=lambda: _limit(arrays[1])
+    )
+    return _unflatten(results, batch)
+
+
+def _run(
+    op: str,
+    arguments: tuple[Any, ...],
+    marks: tuple[ArrayLike | None, ArrayLike | None],
+    scale: float | None,
+    head_order: HeadOrder,
+    chunk_size: int,
+    backend: Backend,
+) -> Any:
+    batch, arrays = _checked(op, arguments, has_time=True)
+    settings, arrays = _with_settings(op, arrays, scale, head_order)
+    chunk_size = checks.count(op, "chunk_size", chunk_size, minimum=1)
+    settings = settings._replace(chunk_size=chunk_size, trace=op == "gated_delta_chunks")
+    rows, length = arrays[2].shape[:2]
+
+    def per_token(name: str, value: ArrayLike | None, convert: Any) -> Array | None:
+        if value is None:
+            return None
+        array = convert(op, name, value)
+        checks.shape(op, name, array, (*batch, length), "[B, T]")
+        return array.reshape(rows, length)
+
+    mask = per_token("mask", marks[0], checks.booleans)
+    segment_ids = per_token("segment_ids", marks[1], checks.integers)
+    drawback = None
+    if chunk_size != _KERNEL_CHUNK:
+        drawback = f"the tensor-core kernel works in chunks of {_KERNEL_CHUNK}"
+    results = dispatch(
+        op,
+        backend,
+        (*arrays, mask, segment_ids),
+        settings,
+        xla=_sequence_xla,
+        gpu=_sequence_gpu,
+        limit=lambda: _limit(arrays[1]),
+        drawback=drawback,
+    )
+    return _unflatten(results, batch)
+
+
+def _checked(op: str, arguments: tuple[Any, ...], has_time: bool) -> tuple[Any, tuple[Array, ...]]:
+    """The batch shape, and q, k, v, g, beta and the state with that as one axis."""
+    rank, axes = (3, "B, T") if has_time else (2, "B")
+    q, k, v = (checks.floats(op, name, x, rank) for name, x in zip("qkv", arguments, strict=False))
+    g, beta = checks.floats(op, "g", arguments[3]), checks.floats(op, "beta", arguments[4])
+    batch, (key_heads, key_size), (heads, value_size) = v.shape[:-rank], k.shape[-2:], v.shape[-2:]
+    for name, x in ("k", k), ("q", q):
+        shared = x.ndim == v.ndim and all(size == 1 for size in x.shape[:-rank])
+        expected = (*(x.shape[:-rank] if shared else batch), *v.shape[-rank:-2], *k.shape[-2:])
+        checks.shape(op, name, x, expected, f"[{axes}, Hk, K]")
+    if key_heads == 0 or heads % key_heads != 0:
+        raise ValueError(f"{op}: v's {heads} heads must be a multiple of k's {key_heads} heads.")
+    checks.shape(op, "g", g, v.shape[:-1], f"[{axes}, Hv]")
+    checks.shape(op, "beta", beta, v.shape[:-1], f"[{axes}, Hv]")
+    state_name, state_shape = "initial_state" if has_time else "state", (heads, key_size, value_size)
+    if arguments[5] is None and has_time:
+        state = jnp.zeros((*batch, *state_shape), jnp.float32)
+    else:
+        state = checks.floats(op, state_name, arguments[5])
+        checks.shape(op, state_name, state, (*batch, *state_shape), "[B, Hv, K, V]")
+    arrays = q, k, v, *(x.astype(jnp.float32) for x in (g, beta, state))
+    axis = len(batch)
+    return batch, tuple(x.reshape(math.prod(x.shape[:axis]), *x.shape[axis:]) for x in arrays)
+
+
+def _with_settings(
+    op: str, arrays: tuple[Array, ...], scale: Any, head_order: HeadOrder
+) -> tuple[_Settings, tuple[Array, ...]]:
+    checks.one_of(op, "head_order", head_order, ("grouped", "tiled"))
+    q, key_size = arrays[0], arrays[0].shape[-1]
+    if scale is None:
+        symbolic = jax.export.is_symbolic_dim(key_size)
+        scale = lax.rsqrt(jnp.float32(key_size)) if symbolic else key_size**-0.5
+    if checks.is_traced(scale):
+        q, scale = q.astype(jnp.float32) * scale, 1.0
+    return _Settings(float(scale), head_order == "tiled"), (q, *arrays[1:])
+
+
+def _unflatten(results: tuple[Array, ...], batch: tuple[int, ...]) -> Any:
+    return tuple(x.reshape(*batch, *x.shape[1:]) for x in results)
+
+
+def _limit(k: Array) -> str | None:
+    fits = k.shape[-1] <= _KERNEL_KEY_SIZE
+    return None if fits else f"the kernels hold keys of size up to {_KERNEL_KEY_SIZE}"
+
+
+def _fold_marks(*arrays: Any) -> tuple[Array, ...]:
+    """Expresses the mask and the segments in the rule's own inputs."""
+    q, k, v, g, beta, state, mask, segment_ids = arrays
+    g = jnp.maximum(g, _FORGET)
+    if segment_ids is not None:
+        places = jnp.broadcast_to(jnp.arange(g.shape[1]), g.shape[:2])
+        latest = lax.cummax(places if mask is None else jnp.where(mask, places, -1), axis=1)
+        previous = jnp.pad(latest, ((0, 0), (1, 0)), constant_values=-1)[:, :-1]
+        changes = segment_ids != jnp.take_along_axis(segment_ids, previous, axis=1)
+        g = jnp.where((changes & (previous >= 0))[..., None], _FORGET, g)
+    if mask is not None:
+        q, k, v = (jnp.where(mask[..., None, None], x, 0) for x in (q, k, v))
+        g, beta = (jnp.where(mask[..., None], x, 0) for x in (g, beta))
+    return q, k, v, g, beta, state
+
+
+def _sequence_xla(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
+    return delta_rule.chunked(*_fold_marks(*arrays), **settings._asdict())
+
+
+@with_gradient_of(_sequence_xla)
+def _sequence_gpu(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
+    from gatework.pallas_kernels.gpu.delta_chunked import chunked
+    from gatework.pallas_kernels.gpu.delta_recurrent import recurrent
+
+    q, k, v, *rest = _fold_marks(*arrays)
+    scale, tiled, chunk_size, trace = settings
+    sixteen_bits = q.dtype == k.dtype == v.dtype != jnp.float32
+    if sixteen_bits and chunk_size == _KERNEL_CHUNK and k.shape[-1] <= _TENSOR_CORE_KEY_SIZE:
+        return chunked(q, k, v, *rest, scale=scale, tiled=tiled, trace=trace)
+    trace_every = chunk_size if trace else None
+    return recurrent(q, k, v, *rest, scale=scale, tiled=tiled, trace_every=trace_every)
+
+
+def _step_xla(settings: _Settings, *arrays: Array) -> tuple[Array, Array]:
+    return delta_rule.step(*arrays, scale=settings.scale, tiled=settings.tiled)
+
+
+@with_gradient_of(_step_xla)
+def _step_gpu(settings: _Settings, *arrays: Array) -> tuple[Array, Array]:
+    from gatework.pallas_kernels.gpu.delta_recurrent import recurrent
+
+    q, k, v, g, beta = (x[:, None] for x in arrays[:5])
+    out, state = recurrent(q, k, v, g, beta, arrays[5], scale=settings.scale, tiled=settings.tiled)
+    return out[:, 0], state

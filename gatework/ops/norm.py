@@ -1,0 +1,11 @@
+"""Root-mean-square normalisation."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+
+def rms_norm(x: Float[Array, "*batch size"], eps: float) -> Float[Array, "*batch size"]:
+    """x over its root mean square, in float32."""
+    x = x.astype(jnp.float32)
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)

@@ -1,0 +1,139 @@
+"""Top-k routing of tokens to experts."""
+
+import numbers
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int32
+
+from gatework.ops import checks
+from gatework.ops.backends import Backend, dispatch
+
+_SIGMOID_CLAMP = 80.0
+_SMALLEST_SUM = 2.0**-14
+_KERNEL_EXPERTS, _KERNEL_K = 512, 16
+
+
+class Routing(NamedTuple):
+    """Each token's experts, best first, and their weights."""
+
+    indices: Int32[Array, "*batch k"]
+    weights: Float[Array, "*batch k"]
+
+
+class _Settings(NamedTuple):
+    k: int
+    score: str
+    divisor: tuple[float, float] | None  # (floor, eps) in max(sum, floor) + eps
+    scale: float
+
+
+def route(
+    logits: Float[ArrayLike, "*batch experts"],
+    k: int,
+    *,
+    score: Literal["softmax", "sigmoid"] = "softmax",
+    bias: Float[ArrayLike, " experts"] | None = None,
+    normalize: bool = True,
+    scale: float | Float[Array, ""] = 1.0,
+    expert_scale: Float[ArrayLike, " experts"] | None = None,
+    eps: float | None = None,
+    backend: Backend = "auto",
+) -> Routing:
+    """Chooses `k` experts for each token, in float32.
+
+    Experts are chosen by score + `bias` (by logit if there is no bias) and weighted by the score
+    alone. Ties go to the lower index. NaN ranks last, and a chosen NaN gives NaN weights.
+
+    Args:
+        normalize: divides the weights by max(sum, 2**-14), or by sum + `eps` if that is given.
+        scale: multiplies the weights after that, as does `expert_scale[index]`.
+    """
+    logits = checks.floats("route", "logits", logits, min_rank=1)
+    experts, k = logits.shape[-1], checks.count("route", "k", k, minimum=1)
+    if not jax.export.is_symbolic_dim(experts) and k > experts:
+        raise ValueError(f"route: k={k} is more than the {experts} experts in logits; lower k.")
+    checks.one_of("route", "score", score, ("softmax", "sigmoid"))
+    if eps is not None:
+        checks.within("route", "eps", eps, lambda x: x >= 0, "0 or more")
+    if jnp.ndim(scale):
+        raise ValueError("route: scale must be a scalar; use expert_scale for one per expert.")
+
+    def per_expert(name: str, value: ArrayLike | None) -> Array | None:
+        if value is None:
+            return None
+        array = checks.floats("route", name, value)
+        checks.shape("route", name, array, (experts,), "[experts]")
+        return array.astype(jnp.float32)
+
+    def limit() -> str | None:
+        if experts > _KERNEL_EXPERTS or k > _KERNEL_K:
+            return f"the kernel covers {_KERNEL_EXPERTS} experts and k up to {_KERNEL_K}"
+        return None
+
+    divisor = (_SMALLEST_SUM, 0.0) if eps is None else (0.0, float(eps))
+    static = isinstance(scale, numbers.Real)
+    settings = _Settings(k, score, divisor if normalize else None, float(scale) if static else 1.0)
+    arrays = logits, per_expert("bias", bias), per_expert("expert_scale", expert_scale)
+    indices, weights = dispatch("route", backend, arrays, settings, xla=_xla, gpu=_gpu, limit=limit)
+    return Routing(indices, weights if static else weights * jnp.float32(scale))
+
+
+def _scores(settings: _Settings, logits: Array) -> Array:
+    x = logits.astype(jnp.float32)
+    missing = jnp.isnan(x)
+    x = jnp.where(missing, -jnp.inf, x)
+    if settings.score == "sigmoid":
+        scores = jax.nn.sigmoid(jnp.clip(x, -_SIGMOID_CLAMP, _SIGMOID_CLAMP))
+    else:
+        best = lax.stop_gradient(x.max(axis=-1, keepdims=True))
+        # An infinite best logit takes all the weight, where inf - inf would give NaN.
+        scores = jnp.exp(jnp.where(jnp.isinf(best) & (x == best), 0.0, x - best))
+        scores /= jnp.where(missing, 0.0, scores).sum(axis=-1, keepdims=True)
+    return jnp.where(missing, jnp.nan, scores)
+
+
+def _weights(settings: _Settings, indices: Array, logits: Array, gains: Array | None) -> Array:
+    weights = jnp.take_along_axis(_scores(settings, logits), indices, axis=-1)
+    if settings.divisor is not None:
+        floor, eps = settings.divisor
+        weights /= jnp.maximum(weights.sum(axis=-1, keepdims=True), floor) + eps
+    weights *= settings.scale
+    return weights if gains is None else weights * gains[indices]
+
+
+def _xla(settings: _Settings, logits: Array, bias: Array | None, gains: Array | None) -> Any:
+    merit = logits.astype(jnp.float32) if bias is None else _scores(settings, logits) + bias
+    # Ranked as integers, which puts NaN below -inf and makes -0 tie with 0.
+    bits = lax.bitcast_convert_type(lax.stop_gradient(merit), jnp.int32)
+    lowest = jnp.iinfo(jnp.int32).min
+    ranks = jnp.where(jnp.isnan(merit), lowest, jnp.where(bits < 0, lowest - bits, bits))
+    indices = lax.top_k(ranks, settings.k)[1]
+    return indices, _weights(settings, indices, logits, gains)
+
+
+def _kernel(settings: _Settings, logits: Array, bias: Array | None, gains: Array | None) -> Any:
+    from gatework.pallas_kernels.gpu import route as kernel
+
+    rows = logits.reshape(-1, logits.shape[-1])
+    results = kernel.route(rows, bias, gains, clamp=_SIGMOID_CLAMP, **settings._asdict())
+    return tuple(result.reshape(*logits.shape[:-1], settings.k) for result in results)
+
+
+def _forward(settings: _Settings, logits: Array, bias: Array | None, gains: Array | None) -> Any:
+    indices, weights = _kernel(settings, logits, bias, gains)
+    return (indices, weights), (indices, logits, gains)
+
+
+def _backward(settings: _Settings, saved: Any, cotangents: Any) -> Any:
+    # The kernel's own indices: plain JAX may break a near tie the other way.
+    indices, *inputs = saved
+    pullback = jax.vjp(lambda *inputs: _weights(settings, indices, *inputs), *inputs)[1]
+    to_logits, to_gains = pullback(cotangents[1])
+    return to_logits, None, to_gains
+
+
+_gpu = jax.custom_vjp(_kernel, nondiff_argnums=(0,))
+_gpu.defvjp(_forward, _backward)

@@ -1,0 +1,109 @@
+"""The gated delta rule token by token, in float32 arithmetic, with the state in registers.
+
+It serves the decode step, and sequences whose products must not go through the tensor cores.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from gatework.pallas_kernels.gpu.hardware import Ref
+from gatework.pallas_kernels.gpu.registers import along, load, options, store
+
+_KEY_LANES = 8
+
+
+def key_head(value_head: Array, key_heads: int, value_heads: int, tiled: bool) -> Array:
+    if tiled:
+        return lax.rem(value_head, jnp.int32(key_heads))
+    return lax.div(value_head, jnp.int32(value_heads // key_heads))
+
+
+def pad_last(x: Array, *multiples: int) -> Array:
+    """Pads the last axes with zeros, each to a multiple of its number."""
+    sizes = x.shape[-len(multiples) :]
+    padding = [(0, -size % multiple) for size, multiple in zip(sizes, multiples, strict=True)]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - len(multiples)) + padding)
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "tiled", "trace_every", "vector"))
+def recurrent(
+    q: Float[Array, "#B T Hk K"],
+    k: Float[Array, "#B T Hk K"],
+    v: Float[Array, "B T Hv V"],
+    g: Float[Array, "B T Hv"],
+    beta: Float[Array, "B T Hv"],
+    state: Float[Array, "B Hv K V"],
+    *,
+    scale: float,
+    tiled: bool,
+    trace_every: int | None = None,
+    vector: int = 2,
+) -> tuple[Array, ...]:
+    """Gives (out, state), or with `trace_every` (states at that interval, new values, state)."""
+    batch, length, heads, value_size = v.shape
+    key_heads, key_size = k.shape[2:]
+    columns = 16 * vector
+    q, k, v = pad_last(q, _KEY_LANES), pad_last(k, _KEY_LANES), pad_last(v, columns)
+    state = pad_last(state, _KEY_LANES, columns)
+    shape = (state.shape[2], columns)
+    # Warps split the columns, so sums over the key axis stay inside a warp.
+    layout = plgpu.Layout.TILED(
+        plgpu.Tiling(((_KEY_LANES, columns), (_KEY_LANES, 4 * vector), (vector,))),
+        warp_dims=(-4,),
+        lane_dims=(-3, -2),
+        vector_dim=-1,
+    )
+
+    def recurrent_delta_kernel(*refs: Ref) -> None:
+        q_ref, k_ref, v_ref, g_ref, beta_ref, state_ref, *trace_refs, out_ref, final_ref = refs
+        row, head = lax.axis_index("batch"), lax.axis_index("head")
+        part = pl.ds(lax.axis_index("part") * columns, columns)
+        source = key_head(head, key_heads, heads, tiled)
+
+        def keys(ref: Ref, t: Array | int) -> Array:
+            vector = load(ref.at[row if ref.shape[0] > 1 else 0, t, source], layout.reduce(1))
+            return along(0, vector.astype(jnp.float32), shape, layout)
+
+        def step(t: Array | int, state: Array) -> Array:
+            key = keys(k_ref, t)
+            value = load(v_ref.at[row, t, head, part], layout.reduce(0)).astype(jnp.float32)
+            query = None if trace_every else keys(q_ref, t)
+            decay, strength = jnp.exp(g_ref[row, t, head]), beta_ref[row, t, head]
+            if trace_every:
+                interval = jnp.int32(trace_every)
+
+                @pl.when(lax.rem(jnp.int32(t), interval) == 0)
+                def _(before: Array = state) -> None:
+                    chunk = lax.div(jnp.int32(t), interval)
+                    store(trace_refs[0].at[row, chunk, head, :, part], before)
+
+            state = state * decay
+            new_value = (value - (key * state).sum(axis=0)) * strength
+            state = state + key * along(1, new_value, shape, layout)
+            out = new_value if query is None else (query * state).sum(axis=0) * scale
+            store(out_ref.at[row, t, head, part], out.astype(out_ref.dtype))
+            return state
+
+        state = load(state_ref.at[row, head, :, part], layout)
+        state = step(0, state) if length == 1 else lax.fori_loop(0, length, step, state)
+        store(final_ref.at[row, head, :, part], state)
+
+    out_type = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (v, state)]
+    if trace_every:
+        traced = (batch, pl.cdiv(length, trace_every), *state.shape[1:])
+        out_type.insert(0, jax.ShapeDtypeStruct(traced, jnp.float32))
+    *traces, out, state = plgpu.kernel(
+        recurrent_delta_kernel,
+        out_type=out_type,
+        grid=(batch, heads, v.shape[3] // columns),
+        grid_names=("batch", "head", "part"),
+        compiler_params=options(unsafe_no_auto_barriers=True),
+    )(q, k, v, g, beta, state)
+    unpadded = (..., slice(key_size), slice(value_size))
+    return *(trace[unpadded] for trace in traces), out[..., :value_size], state[unpadded]

@@ -1,0 +1,74 @@
+"""The two hardware features that JAX's GPU interpreter lacks, each with a stand-in for it.
+
+The stand-ins read and write the same data at the same points of the barrier protocol, so
+race detection still covers the kernels that use them.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax._src import config as jax_config
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+type Ref = Any
+
+
+def interpreting() -> bool:
+    """Whether kernels traced now will run under `force_gpu_interpret_mode`."""
+    params = jax_config.pallas_tpu_interpret_mode_context_manager.value
+    return isinstance(params, plgpu.InterpretGPUParams)
+
+
+class Product(NamedTuple):
+    """`plus + left @ right`. `right` is in shared memory; `left` is there or in registers."""
+
+    left: Ref | Float[Array, "m k"]
+    right: Ref
+    plus: Float[Array, "m n"] | None = None
+    transpose_right: bool = False
+
+
+def multiply(*products: Product) -> list[Float[Array, "m n"]]:
+    """Issues the products together on the tensor cores and waits for their float32 results."""
+    starts = [_start(product) for product in products]
+    if interpreting():
+        return [start + _dot(product) for start, product in zip(starts, products, strict=True)]
+
+    def issue(accumulators: list[Ref]) -> None:
+        for accumulator, (left, right, _, transpose) in zip(accumulators, products, strict=True):
+            plgpu.wgmma(accumulator, left, right.transpose((1, 0)) if transpose else right)
+
+    return pl.run_state(issue)([plgpu.ACC.init(start) for start in starts])
+
+
+def _start(product: Product) -> Float[Array, "m n"]:
+    if product.plus is not None:
+        return product.plus
+    columns = product.right.shape[0 if product.transpose_right else 1]
+    zeros = jnp.zeros((product.left.shape[0], columns), jnp.float32)
+    return plgpu.layout_cast(zeros, plgpu.Layout.WGMMA)
+
+
+def _dot(product: Product) -> Float[Array, "m n"]:
+    left, right = product.left[...].astype(jnp.float32), product.right[...].astype(jnp.float32)
+    return jnp.dot(left, right.T if product.transpose_right else right, precision="highest")
+
+
+class ClusterMemory(NamedTuple):
+    """A buffer in each block's shared memory that the other blocks of its cluster can read."""
+
+    shared: Ref
+    stand_in: Ref  # [blocks, *shared.shape] in global memory; only the interpreter touches it
+    axis: str
+
+    def own(self, block: Array) -> Ref:
+        return self.stand_in.at[block] if interpreting() else self.shared
+
+    def of(self, block: int) -> Ref:
+        if interpreting():
+            return self.stand_in.at[block]
+        if self.stand_in.shape[0] == 1:
+            return self.shared
+        return plgpu.cluster_ref(self.shared, {self.axis: jnp.int32(block)})

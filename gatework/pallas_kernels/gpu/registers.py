@@ -1,0 +1,74 @@
+"""Register layouts and the bit tricks that the kernels share."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int32
+
+from gatework.pallas_kernels.gpu.hardware import Ref
+
+type Layout = Any
+
+WARPS = 4
+LANES = 32
+INT_MIN = -(2**31)
+INT_MAX = 2**31 - 1
+
+
+def options(**settings: Any) -> plgpu.CompilerParams:
+    """Compiler settings with layouts as written: inference rejects bit casts of scalars."""
+    return plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, **settings)
+
+
+def row_per_warp(vector: int = 1) -> Layout:
+    """Rows are dealt to warps and columns to lanes, so reducing a row needs no shared memory."""
+    return plgpu.Layout.TILED(
+        plgpu.Tiling(((WARPS, LANES * vector), (vector,))),
+        warp_dims=(-3,),
+        lane_dims=(-2,),
+        vector_dim=-1,
+    )
+
+
+def in_every_warp(vector: int = 1) -> Layout:
+    """The last axis is dealt to lanes, and every warp holds a copy."""
+    return plgpu.Layout.TILED(
+        plgpu.Tiling(((LANES * vector,), (vector,))),
+        warp_dims=(plgpu.Replicated(WARPS),),
+        lane_dims=(-2,),
+        vector_dim=-1,
+    )
+
+
+def iota(shape: tuple[int, ...], axis: int, layout: Layout) -> Int32[Array, "..."]:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
+
+
+def along(axis: int, vector: Array, shape: tuple[int, ...], layout: Layout) -> Array:
+    """A tile that varies along `axis` as `vector` does."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
+
+
+def load(ref: Ref, layout: Layout) -> Array:
+    """Reads in `layout`, whether or not the compiler can prove the access coalesced."""
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def store(ref: Ref, value: Array) -> None:
+    """The writing counterpart of `load`. Before JAX 0.12, plain assignment is that."""
+    if hasattr(plgpu, "store") and value.ndim:
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
+def ordered_bits(x: Float[Array, "*shape"]) -> Int32[Array, "*shape"]:
+    """Integers that order as the float32 values do, with -0 equal to 0."""
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    return jnp.where(bits < 0, INT_MIN - bits, bits)
+
+
+def from_ordered_bits(key: Int32[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return lax.bitcast_convert_type(jnp.where(key < 0, INT_MIN - key, key), jnp.float32)

@@ -1,0 +1,196 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from gatework import ops
+from tests import references
+from tests.conftest import ON_HOPPER
+from tests.references import delta_inputs, relative_error
+
+BAR = {"float32": 2e-6, "bfloat16": 5e-3, "float16": 1e-3}
+on_hopper = pytest.mark.skipif(not ON_HOPPER, reason="too slow to interpret")
+both_kernels = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+
+
+def inputs(dtype, *sizes):
+    q, k, v, g, beta = delta_inputs(0, *sizes)
+    return [*(jnp.asarray(x, dtype) for x in (q, k, v)), g, beta]
+
+
+def random_state(batch, _, __, *shape):
+    return np.random.default_rng(1).standard_normal((batch, *shape), np.float32)
+
+
+def unit(v, g, beta, dtype):
+    """One head with q = k = (1, 0, ...), and the given values along the first axis."""
+    first = np.eye(8)[0]
+    keys = jnp.asarray(np.tile(first, (1, len(v), 1, 1)), dtype)
+    gates = (np.broadcast_to(np.float32(x), len(v)).reshape(1, -1, 1) for x in (g, beta))
+    return keys, keys, jnp.asarray(np.outer(v, first)[None, :, None], dtype), *gates
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "options"),
+    [
+        ("float32", (2, 11, 1, 2, 12, 20), {}),
+        ("float32", (1, 9, 2, 6, 8, 5), {"head_order": "tiled", "chunk_size": 4, "scale": 0.5}),
+        ("bfloat16", (1, 300, 1, 2, 128, 128), {}),
+        ("bfloat16", (2, 70, 2, 4, 24, 40), {"head_order": "tiled"}),
+        ("float16", (1, 1, 1, 1, 64, 64), {}),
+        pytest.param("bfloat16", (3, 1100, 16, 32, 128, 128), {}, marks=on_hopper),
+        pytest.param("float32", (1, 300, 2, 4, 256, 128), {}, marks=on_hopper),
+    ],
+)
+def test_matches_the_recurrence(backend, dtype, sizes, options):
+    arrays, options = inputs(dtype, *sizes), options | {"initial_state": random_state(*sizes)}
+    out, state = ops.gated_delta(*arrays, backend=backend, **options)
+    options["keep_every"] = options.pop("chunk_size", 64)
+    expected = references.gated_delta(*arrays, **options)
+    assert (out.dtype, state.dtype) == (dtype, jnp.float32)
+    assert relative_error(out, expected[0]) < BAR[dtype]
+    assert relative_error(state, expected[1]) < BAR[dtype]
+
+
+@pytest.mark.parametrize(("dtype", "length", "size"), [("float32", 11, 4), ("bfloat16", 130, 64)])
+def test_chunks_show_states_and_new_values(backend, dtype, length, size):
+    sizes = (1, length, 1, 2, 16, 24)
+    arrays, start = inputs(dtype, *sizes), random_state(*sizes)
+    actual = ops.gated_delta_chunks(*arrays, initial_state=start, chunk_size=size, backend=backend)
+    _, state, states, new_values = references.gated_delta(*arrays, start, keep_every=size)
+    for result, expected in zip(actual, (states, new_values, state), strict=True):
+        assert result.shape == expected.shape
+        assert relative_error(result, expected) < BAR[dtype]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "head_order"),
+    [("float32", (3, 1, 2, 6, 5, 33), "tiled"), ("bfloat16", (1, 1, 1, 2, 128, 128), "grouped")],
+)
+def test_step(backend, dtype, sizes, head_order):
+    arrays, start = inputs(dtype, *sizes), random_state(*sizes)
+    token = [x[:, 0] for x in arrays]
+    out, state = ops.gated_delta_step(*token, start, head_order=head_order, backend=backend)
+    expected = references.gated_delta(*arrays, start, head_order=head_order)
+    assert relative_error(out, expected[0][:, 0]) < BAR[dtype]
+    assert relative_error(state, expected[1]) < BAR["float32"]
+
+
+@pytest.mark.parametrize(("dtype", "length"), [("float32", 12), ("bfloat16", 100)])
+def test_masks_and_segments(backend, dtype, length):
+    sizes, rng = (2, length, 1, 1, 16, 16), np.random.default_rng(2)
+    q, k, v, g, beta = inputs(dtype, *sizes)
+    mask = rng.random((2, length)) < 0.7
+    mask[0, 0] = False
+    segments = np.where(mask, np.cumsum(rng.random((2, length)) < 3 / length, axis=1), -1)
+    arrays = q, k, jnp.where(mask[..., None, None], v, jnp.nan), g, beta
+    options = {"initial_state": random_state(*sizes), "mask": mask, "segment_ids": segments}
+    out, state = ops.gated_delta(*arrays, backend=backend, **options)
+    expected = references.gated_delta(*arrays, **options)
+    assert not out[~mask].any()
+    assert relative_error(out, expected[0]) < BAR[dtype]
+    assert relative_error(state, expected[1]) < BAR[dtype]
+
+
+@both_kernels
+def test_shared_keys_and_vmap(backend, dtype):
+    q, k, v, g, beta = inputs(dtype, 2, 5, 1, 1, 8, 8)
+    expected = references.gated_delta(q[:1], k[:1], v, g, beta)[0]
+    shared = ops.gated_delta(q[:1], k[:1], v, g, beta, backend=backend)[0]
+    mapped = jax.vmap(functools.partial(ops.gated_delta, q[0], k[0], backend=backend))(v, g, beta)[0]
+    assert max(relative_error(shared, expected), relative_error(mapped, expected)) < BAR[dtype]
+
+
+@both_kernels
+@pytest.mark.parametrize("g", [-30, -np.inf])
+def test_strong_decay(backend, dtype, g):
+    def total(*arrays):
+        out = ops.gated_delta(*arrays, scale=1, backend=backend)[0][0, :, 0, 0]
+        return out.astype(jnp.float32).sum(), out
+
+    gradients, out = jax.grad(total, range(5), has_aux=True)(*unit(np.ones(64), g, 0.5, dtype))
+    assert out.tolist() == [0.5] * 64
+    assert all(jnp.isfinite(gradient).all() for gradient in gradients)
+
+
+@both_kernels
+def test_identical_keys_overwrite_each_other(backend, dtype):
+    out, _ = ops.gated_delta(*unit(np.arange(64), 0, 1, dtype), scale=1, backend=backend)
+    assert out[0, :, 0, 0].tolist() == list(range(64))
+
+
+@both_kernels
+def test_padding_does_not_decay_the_state(backend, dtype):
+    arrays = unit([1, 9, 1], [0, -5, 0], 0.5, dtype)
+    _, state = ops.gated_delta(*arrays, mask=[[1, 0, 1]], scale=1, backend=backend)
+    assert state[0, 0, 0, 0] == 0.75
+
+
+@both_kernels
+def test_a_prefill_continues(backend, dtype):
+    run = functools.partial(ops.gated_delta, *unit([1, 1], 0, 0.5, dtype), scale=1, backend=backend)
+    first, state = run()
+    second, _ = run(initial_state=state)
+    assert [*first[0, :, 0, 0].tolist(), *second[0, :, 0, 0].tolist()] == [0.5, 0.75, 0.875, 0.9375]
+
+
+def test_a_small_decay_after_large_ones_keeps_its_digits(backend):
+    q, k, v, g, beta = inputs("float32", 1, 40, 1, 1, 8, 8)
+    g[:, :30] = -100
+    out, _ = ops.gated_delta(q, k, v, g, beta, backend=backend)
+    assert relative_error(out, references.gated_delta(q, k, v, g, beta)[0]) < BAR["float32"]
+
+
+def test_gradients_match_differences_of_the_recurrence(backend):
+    sizes, rng = (1, 7, 1, 2, 4, 3), np.random.default_rng(3)
+    arrays = [*inputs("float32", *sizes), random_state(*sizes)]
+
+    def loss(*arrays):
+        out, state = ops.gated_delta(*arrays[:5], initial_state=arrays[5], backend=backend)
+        return (out**2).sum() + (state**2).sum()
+
+    for index, gradient in enumerate(jax.grad(loss, range(6))(*arrays)):
+        direction, ends = rng.standard_normal(gradient.shape), []
+        for step in 1e-6, -1e-6:
+            moved = [references.f64(x) for x in arrays]
+            moved[index] += step * direction
+            ends.append(sum((x**2).sum() for x in references.gated_delta(*moved)[:2]))
+        slope = (np.asarray(gradient) * direction).sum()
+        assert slope == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-3)
+
+
+def test_no_tokens_leave_the_state():
+    sizes = (1, 0, 1, 1, 4, 4)
+    out, state = ops.gated_delta(*inputs("float32", *sizes), initial_state=random_state(*sizes))
+    assert out.shape == (1, 0, 1, 4)
+    np.testing.assert_array_equal(state, random_state(*sizes))
+
+
+def test_kernel_refuses_offsets_past_32_bits():
+    tokens = jax.ShapeDtypeStruct((129, 4096, 32, 128), jnp.bfloat16)
+    gates = jax.ShapeDtypeStruct((129, 4096, 32), jnp.float32)
+    run = functools.partial(ops.gated_delta, backend="gpu")
+    with pytest.raises(ValueError, match="32-bit offsets"):
+        jax.eval_shape(run, tokens, tokens, tokens, gates, gates)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"q": np.zeros((1, 3, 2, 5))}, "q has shape"),
+        ({"k": np.zeros((1, 4, 2, 4))}, "k has shape"),
+        ({"v": np.zeros((1, 3, 3, 6))}, "3 heads must be a multiple"),
+        ({"g": np.zeros((1, 3, 2))}, "g has shape"),
+        ({"beta": np.zeros((1, 3, 4), int)}, "beta has dtype"),
+        ({"initial_state": np.zeros((1, 4, 6, 4))}, r"initial_state .*\[B, Hv, K, V\]"),
+        ({"mask": np.ones((1, 2), bool)}, "mask has shape"),
+        ({"head_order": "mixed"}, "head_order='mixed'"),
+        ({"chunk_size": 0}, "chunk_size=0"),
+    ],
+)
+def test_errors_name_the_cause(change, message):
+    arrays = dict(zip(["q", "k", "v", "g", "beta"], delta_inputs(0, 1, 3, 2, 4, 4, 6), strict=True))
+    with pytest.raises((TypeError, ValueError), match=message):
+        ops.gated_delta(**arrays | change)

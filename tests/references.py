@@ -1,0 +1,104 @@
+"""The ops' definitions in float64 NumPy. The benchmarks check their results against these too."""
+
+import numpy as np
+
+
+def f64(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(f64(actual) - expected) / np.linalg.norm(expected)
+
+
+def sigmoid(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def route(
+    logits, k, score="softmax", bias=None, normalize=True, scale=1.0, expert_scale=None, eps=None
+):
+    x = f64(logits)
+    if score == "sigmoid":
+        scores = sigmoid(np.clip(x, -80, 80))
+    else:
+        scores = np.exp(x - np.logaddexp.reduce(x, axis=-1, keepdims=True))
+    merit = x if bias is None else scores + f64(bias)
+    indices = np.argsort(-merit, axis=-1, kind="stable")[..., :k]
+    weights = np.take_along_axis(scores, indices, axis=-1)
+    if normalize:
+        total = weights.sum(axis=-1, keepdims=True)
+        weights = weights / (np.maximum(total, 2.0**-14) if eps is None else total + eps)
+    return indices, weights * scale * (1 if expert_scale is None else f64(expert_scale)[indices])
+
+
+def allowed_tokens(row, uniform, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, slack=1e-5):
+    """The tokens that the sampling rule gives when each target may move by `slack` of the mass."""
+    row = np.where(np.isnan(f64(row)), -np.inf, f64(row))
+    order = np.argsort(-row, kind="stable")[: top_k or None]
+    order = order[row[order] > -np.inf]
+    weights = np.exp((row[order] - row[order[0]]) / temperature)
+    running = np.cumsum(weights)
+    margin, last = slack * running[-1], np.count_nonzero(weights >= min_p) - 1
+    ends = np.minimum(np.searchsorted(running, top_p * running[-1] + np.array([-margin, margin])), last)
+    first, final = np.searchsorted(running, uniform * running[ends] + np.array([-margin, margin]))
+    return set(order[first : min(final, ends[1]) + 1].tolist())
+
+
+def gated_delta(q, k, v, g, beta, initial_state=None, mask=None, segment_ids=None, scale=None,
+                head_order="grouped", keep_every=1):  # fmt: skip
+    """Gives outputs, the final state, the state before every `keep_every`th token, new values."""
+    q, k, v, g, beta = map(f64, (q, k, v, g, beta))
+    batch, length, heads, _ = v.shape
+    key_heads, key_size = k.shape[2:]
+    source = np.arange(heads)
+    source = source % key_heads if head_order == "tiled" else source // (heads // key_heads)
+    shape = (batch, heads, key_size, v.shape[3])
+    final = np.zeros(shape) if initial_state is None else f64(initial_state)
+    out, new_values = np.zeros_like(v), np.zeros_like(v)
+    kept = np.zeros((batch, -(-length // keep_every), *shape[1:]))
+    for row, state in enumerate(final):
+        segment = None
+        for t in range(length):
+            if t % keep_every == 0:
+                kept[row, t // keep_every] = state
+            if mask is not None and not mask[row][t]:
+                continue
+            if segment_ids is not None:
+                state *= segment in (None, segment_ids[row][t])
+                segment = segment_ids[row][t]
+            key, query = k[row % len(k), t, source], q[row % len(q), t, source]
+            state *= np.exp(g[row, t])[:, None, None]
+            new_values[row, t] = beta[row, t, :, None] * (v[row, t] - (key[:, None] @ state)[:, 0])
+            state += key[:, :, None] * new_values[row, t, :, None]
+            out[row, t] = (query[:, None] @ state)[:, 0]
+    return out * (key_size**-0.5 if scale is None else scale), final, kept, new_values
+
+
+def delta_inputs(seed, batch, length, key_heads, heads, key_size, value_size):
+    """Float32 q, k, v, g and beta as a model makes them: unit keys, fast and slow heads."""
+    rng = np.random.default_rng(seed)
+    q, k = rng.standard_normal((2, batch, length, key_heads, key_size), np.float32)
+    q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
+    v = rng.standard_normal((batch, length, heads, value_size), np.float32)
+    rates = np.geomspace(0.003, 1, heads, dtype=np.float32)
+    g = -rates * rng.random((batch, length, heads), np.float32)
+    return q, k, v, g, rng.random((batch, length, heads), np.float32)
+
+
+def experts(x, indices, weights, gate_up, down):
+    x, out = f64(x), np.zeros(np.shape(x))
+    for place in np.ndindex(np.shape(indices)):
+        gate, up = np.split(f64(gate_up[indices[place]]) @ x[place[:-1]], 2)
+        out[place[:-1]] += weights[place] * (f64(down[indices[place]]) @ (gate * sigmoid(gate) * up))
+    return out
+
+
+def attention(q, k, v, offsets, scale, window=None):
+    groups = q.shape[2] // k.shape[2]
+    q, k, v = f64(q), np.repeat(f64(k), groups, axis=2), np.repeat(f64(v), groups, axis=2)
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    age = np.reshape(offsets, (-1, 1, 1, 1)) + np.arange(q.shape[2])[:, None] - np.arange(k.shape[2])
+    scores = np.where((age >= 0) & (age < (window or np.inf)), scale * q @ k.mT, -np.inf)
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return (weights / weights.sum(axis=-1, keepdims=True) @ v).swapaxes(1, 2)
