@@ -82,6 +82,8 @@ def chunked(
         return chunk_decay * state + dot(keys_at_end, new_values), (state, new_values)
 
     per_chunk = u, w, keys_at_end, from_start[..., -1:, :]
+    # Under shard_map the carry must vary over the same devices as the chunks.
+    state += jnp.zeros_like(u, shape=())
     state, (states, new_values) = lax.scan(advance, state, per_chunk)
 
     def in_tokens(x: Array) -> Float[Array, "B T Hv V"]:

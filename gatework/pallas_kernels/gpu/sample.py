@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
-from gatework.pallas_kernels.gpu.hardware import ClusterMemory, Ref
+from gatework.pallas_kernels.gpu.hardware import ClusterMemory, Ref, interpreting
 from gatework.pallas_kernels.gpu.registers import (
     INT_MIN,
     LANES,
@@ -36,7 +36,6 @@ _MAX_BLOCKS = 8
 _MAX_PER_BLOCK = 32768
 MAX_VOCABULARY = _MAX_BLOCKS * _MAX_PER_BLOCK
 
-_SLOTS = 4  # values in one exchange
 _FLOAT_MAX = float(jnp.finfo(jnp.float32).max)
 _FLOAT_TINY = float(jnp.finfo(jnp.float32).tiny)
 # All tokens lighter than exp(-30) together weigh under 3e-8 of the best one.
@@ -86,7 +85,7 @@ class _Exchange:
             own = pl.ds(slot * warps + self.group * WARPS, WARPS)
             store(self.mailbox.own(self.block).at[side, own], partial)
         self.synchronize()
-        layout = in_every_warp(_SLOTS * warps // LANES)
+        layout = in_every_warp(self.mailbox.shared.shape[1] // LANES)
         posted = [load(self.mailbox.of(block).at[side], layout) for block in range(self.blocks)]
         merged = functools.reduce(combine, posted)
         slots = lax.div(iota(merged.shape, 0, layout), jnp.int32(warps))
@@ -248,9 +247,11 @@ def sample(
     logits = jnp.pad(logits, ((0, 0), (0, -vocabulary % _THREADS)), constant_values=-jnp.inf)
     blocks = min(pl.next_power_of_2(pl.cdiv(vocabulary, _MAX_PER_BLOCK // 4)), _MAX_BLOCKS)
     groups = groups if blocks > 1 else 2
+    if interpreting() and blocks > 1:
+        blocks, groups = 2, 1  # the interpreter deadlocks on many more warpgroups than cores
     span = pl.cdiv(tiles, blocks * groups)
     shape, layout = (span, WARPS, LANES), row_per_warp()
-    mailbox_shape = (2, _SLOTS * groups * WARPS)
+    mailbox_shape = (2, max(4 * groups * WARPS, LANES))  # up to four values from each warp
 
     def sample_kernel(
         logits_ref: Ref,

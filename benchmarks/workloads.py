@@ -1,0 +1,122 @@
+"""The kernel workloads: their inputs, the bytes they must move, and a check of their results.
+
+Nothing here imports JAX or PyTorch, so that both sides run the same work in separate processes.
+"""
+
+import dataclasses
+
+import ml_dtypes
+import numpy as np
+
+from tests import references
+
+VOCABULARY, EXPERTS, TOP_EXPERTS = 248320, 256, 8
+DELTA_HEADS = (16, 32, 128, 128)
+
+
+@dataclasses.dataclass
+class Delta:
+    batch: int
+    length: int  # 1 is the decode step
+
+    @property
+    def name(self):
+        if self.length == 1:
+            return f"gated delta step, batch {self.batch}"
+        return f"gated delta, {self.batch}x{self.length}"
+
+    def inputs(self):
+        q, k, v, g, beta = references.delta_inputs(0, self.batch, self.length, *DELTA_HEADS)
+        state = np.random.default_rng(1).standard_normal((self.batch, *DELTA_HEADS[1:]), np.float32)
+        return *(x.astype(ml_dtypes.bfloat16) for x in (q, k, v)), g, beta, state
+
+    def bytes_moved(self, inputs):
+        return sum(x.nbytes for x in inputs) + inputs[2].nbytes + inputs[5].nbytes
+
+    def error(self, inputs, results):
+        """Relative error in norm, for the last row's slowest and fastest pair of value heads."""
+        ends = [0, 1, -2, -1]
+        q, k = (x[-1:, :, [0, -1]] for x in inputs[:2])
+        rest = (x[-1:, :, ends] for x in inputs[2:5])
+        out, state = references.gated_delta(q, k, *rest, inputs[5][-1:, ends], keep_every=2**20)[:2]
+        actual = results[0].reshape(inputs[2].shape)[-1:, :, ends], results[1][-1:, ends]
+        return max(map(references.relative_error, actual, (out, state)))
+
+    tolerance = 5e-3
+
+
+@dataclasses.dataclass
+class Route:
+    tokens: int
+
+    @property
+    def name(self):
+        return f"sigmoid route, {self.tokens} x {EXPERTS}, k {TOP_EXPERTS}"
+
+    def inputs(self):
+        rng = np.random.default_rng(0)
+        bias = 0.1 * rng.standard_normal(EXPERTS, np.float32)
+        return rng.standard_normal((self.tokens, EXPERTS), np.float32), bias
+
+    def bytes_moved(self, inputs):
+        return inputs[0].nbytes + self.tokens * TOP_EXPERTS * 8
+
+    def error(self, inputs, results):
+        """The worst error in a weight, or in the merit of a choice: near ties may swap."""
+        scores = references.sigmoid(references.f64(inputs[0]))
+        best = references.route(inputs[0], TOP_EXPERTS, "sigmoid", inputs[1])[0]
+        chosen = results[0].astype(int)
+        merits = [np.take_along_axis(scores + inputs[1], ids, 1) for ids in (best, chosen)]
+        weights = np.take_along_axis(scores, chosen, 1)
+        weights /= weights.sum(axis=1, keepdims=True)
+        return max(np.abs(merits[0] - merits[1]).max(), np.abs(results[1] - weights).max())
+
+    tolerance = 1e-6
+
+
+@dataclasses.dataclass
+class Sample:
+    batch: int
+    top_k: int
+    top_p = 0.9
+
+    @property
+    def name(self):
+        return f"sample, {f'k {self.top_k}, ' if self.top_k else ''}p 0.9, batch {self.batch}"
+
+    def inputs(self):
+        rng = np.random.default_rng(0)
+        logits = 3 * rng.standard_normal((self.batch, VOCABULARY), np.float32)
+        return logits, rng.random(self.batch, np.float32)
+
+    def bytes_moved(self, inputs):
+        return inputs[0].nbytes
+
+    def error(self, inputs, results):
+        """The share of rows whose token breaks the sampling rule."""
+        cuts = {"top_k": self.top_k, "top_p": self.top_p}
+        rows = zip(*inputs, results[0].astype(int).tolist(), strict=True)
+        return np.mean([t not in references.allowed_tokens(x, u, **cuts) for x, u, t in rows])
+
+    def error_of_own_draw(self, inputs, results):
+        """For a peer that draws its own uniforms: the share of tokens outside the nucleus."""
+        logits = inputs[0]
+        last = [references.allowed_tokens(row, 1.0, 1.0, self.top_k, self.top_p) for row in logits]
+        rows = zip(logits, results[0].astype(int), last, strict=True)
+        return np.mean([row[token] < row[list(ends)].min() for row, token, ends in rows])
+
+    tolerance = 0.0
+
+
+WORKLOADS = [
+    Delta(1, 8192),
+    Delta(4, 4096),
+    Delta(1, 1),
+    Delta(64, 1),
+    Route(1),
+    Route(8192),
+    Sample(1, 50),
+    Sample(64, 50),
+    Sample(1, 0),
+    Sample(64, 0),
+]

@@ -1,0 +1,93 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec
+
+from gatework import ops
+from gatework.ops.explain import explain
+from tests import references
+from tests.conftest import ON_HOPPER, kernels_runnable
+
+
+def spec(*shape, dtype="float32"):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def delta(*leading, dtype="bfloat16", key_size=128):
+    keys, gates = spec(*leading, 16, key_size, dtype=dtype), spec(*leading, 32)
+    return keys, keys, spec(*leading, 32, 128, dtype=dtype), gates, gates
+
+
+@pytest.mark.parametrize(
+    ("op", "arrays", "options"),
+    [
+        (ops.route, [spec(8192, 256)], {"k": 8, "score": "sigmoid", "bias": np.zeros(256)}),
+        (ops.route, [spec(1, 33, dtype="bfloat16")], {"k": 3, "expert_scale": np.ones(33)}),
+        (ops.sample, [spec(64, 248320)], {"uniform": 0.5, "top_k": 50, "top_p": 0.9}),
+        (ops.sample, [spec(1, 49155, dtype="bfloat16")], {"uniform": 0.5}),
+        (ops.sample_sorted, [spec(3, 50), spec(3, 50, dtype="int32"), spec(3)], {"top_p": 0.9}),
+        (ops.gated_delta, delta(1, 8192), {}),
+        (ops.gated_delta, delta(4, 4096), {}),
+        (ops.gated_delta, delta(2, 99, dtype="float32", key_size=21), {}),
+        (ops.gated_delta_chunks, delta(1, 100, dtype="float16", key_size=24), {}),
+        (ops.gated_delta_chunks, delta(1, 100), {"chunk_size": 16}),
+        (ops.gated_delta_step, [*delta(64), spec(64, 32, 128, 128)], {}),
+    ],
+)
+def test_kernels_lower_for_cuda(op, arrays, options):
+    traced = jax.jit(functools.partial(op, backend="gpu", **options)).trace(*arrays)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_explain_lists_each_call_with_its_reason():
+    inner = jax.jit(lambda x: ops.route(x, 2, backend="xla"))
+
+    def program(logits, k):
+        return inner(logits), inner(logits), ops.route(logits, k, backend="gpu"), ops.route(logits, k)
+
+    calls = explain(program, spec(4, 8), 2)
+    assert [call.op for call in calls] == ["route"] * 4
+    assert [call.backend for call in calls] == ["xla", "xla", "gpu", "gpu" if ON_HOPPER else "xla"]
+    assert ("Hopper" if ON_HOPPER else "CPU") in calls[3].reason
+    assert "2      route  xla      requested" in repr(calls)
+
+
+def test_auto_follows_arrays_placed_on_the_cpu():
+    logits = jax.device_put(np.float32([1, 3, 2]), jax.devices("cpu")[0])
+    assert ops.route(logits, 2).indices.tolist() == [1, 2]
+
+
+def test_a_named_backend_never_falls_back():
+    with pytest.raises(NotImplementedError, match="no TPU kernel"):
+        ops.route(np.zeros(4), 1, backend="tpu")
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(ValueError, match="is a CPU"):
+        ops.route(np.zeros(4), 1, backend="gpu")
+
+
+def test_ops_under_shard_map(backend):
+    mesh, rows = jax.make_mesh((1,), ("data",)), PartitionSpec("data")
+    arrays = references.delta_inputs(0, 2, 3, 1, 1, 8, 8)
+
+    @jax.shard_map(mesh=mesh, in_specs=rows, out_specs=rows)
+    def program(*arrays):
+        out = ops.gated_delta(*arrays, backend=backend)[0][:, -1, 0]
+        token = ops.sample(out, uniform=0.0, backend=backend)
+        return ops.route(out, 1, backend=backend).indices[:, 0], token
+
+    expected = references.gated_delta(*arrays)[0][:, -1, 0].argmax(axis=-1).tolist()
+    results = jax.jit(program)(*jax.device_put(arrays, jax.NamedSharding(mesh, rows)))
+    assert [result.tolist() for result in results] == [expected, expected]
+
+
+@pytest.mark.skipif(ON_HOPPER, reason="the interpreter finds races")
+def test_the_suite_notices_a_race():
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    def both_write(out_ref):
+        out_ref[0] = jax.lax.axis_index("group")
+
+    with pytest.raises(AssertionError, match="has a race"), kernels_runnable():
+        plgpu.kernel(both_write, out_type=spec(1, dtype=jnp.int32), num_threads=2, thread_name="group")()

@@ -1,0 +1,80 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from gatework import graphs, ops
+from gatework.graphs import compiled
+
+
+def test_shapeless_traces_once_for_each_dtype_rank_and_pattern():
+    @compiled(shapeless=True)
+    def scaled_sum(x, y):
+        return (x + y) * (10 if x.shape[0] == 1 else 1)
+
+    def traces_after(x_shape, y_shape, dtype=np.float32):
+        x, y = np.ones(x_shape, dtype), np.full(y_shape, 2, dtype)
+        np.testing.assert_array_equal(scaled_sum(x, y=y), (x + y) * (10 if len(x) == 1 else 1))
+        return scaled_sum.trace_count
+
+    assert [traces_after(s, s) for s in ((4, 4), (2, 9), (7, 3))] == [1, 1, 1]
+    assert [traces_after((1, n), (5, n)) for n in (3, 8)] == [2, 2]
+    assert [traces_after((3, n), ()) for n in (2, 5)] == [3, 3]
+    assert traces_after((2, 2), (2, 2), np.float16) == 4
+    assert traces_after((0, 3), (3,)) == 5
+
+
+def test_plain_graphs_trace_for_each_shape_and_static_value():
+    @compiled(static_argnums=1)
+    def power(x, exponent):
+        return x**exponent + len(range(x.shape[0]))
+
+    assert power(np.full(2, 3.0), 2).tolist() == power(np.full(2, 3.0), 2).tolist() == [11, 11]
+    assert power(np.full(1, 3.0), exponent=2).tolist() == [10]
+    assert power(np.full(2, 3.0), 3).tolist() == [29, 29]
+    assert power.trace_count == 3
+
+
+def test_stated_shapes_static_arguments_and_pytrees():
+    @compiled(shapeless=True, shapes=("..., k", "k, n"), static_argnames="negate")
+    def product(pair, negate=False):
+        return {"y": (-1 if negate else 1) * pair[0] @ pair[1]}
+
+    for k, negate, traces in (2, False, 1), (5, False, 1), (1, False, 2), (5, True, 3):
+        result = product((np.ones((3, k)), np.ones((k, 4))), negate=negate)["y"]
+        assert (result == (-k if negate else k)).all() and product.trace_count == traces
+    with pytest.raises(ValueError, match="size 3 cannot be 'k'"):
+        product((np.ones((3, 2)), np.ones((3, 4))))
+
+
+def test_transforms_inline_the_body():
+    square = compiled(shapeless=True)(lambda x: x * x)
+    assert jax.vmap(jax.grad(square))(jnp.arange(3.0)).tolist() == [0, 2, 4]
+    assert square.trace_count == 0
+
+
+@pytest.mark.parametrize(
+    "body", [lambda x: sum(x[i] for i in range(x.shape[0])), lambda x: x if x.shape[0] > 4 else -x]
+)
+def test_a_body_that_needs_a_size_is_told_so(body):
+    with pytest.raises(ValueError, match="needs a concrete size"):
+        compiled(shapeless=True)(body)(np.ones(3))
+
+
+def test_ops_run_in_a_shapeless_graph():
+    best = compiled(shapeless=True, shapes="..., 8")(lambda x: ops.route(x, 1).indices)
+    assert [best(np.eye(8)[:n]).ravel().tolist() for n in (2, 3)] == [[0, 1], [0, 1, 2]]
+    assert best.trace_count == 1
+
+
+def test_export_serves_other_sizes(tmp_path):
+    example = np.ones((1, 8), jnp.bfloat16)
+    graphs.swiglu.export(tmp_path / "swiglu", example, example, rounding="activation")
+    loaded = graphs.load(tmp_path / "swiglu")
+    for shape in (1, 1), (5, 3):
+        gate, x = np.random.default_rng(0).standard_normal((2, *shape)).astype(jnp.bfloat16)
+        np.testing.assert_array_equal(loaded(gate, x), graphs.swiglu(gate, x, rounding="activation"))
+    assert jax.grad(lambda gate: loaded(gate, example).sum())(0 * example)[0, 0] == 0.5
+    (tmp_path / "cut").write_bytes((tmp_path / "swiglu").read_bytes()[:200])
+    with pytest.raises(ValueError, match="cut is not a whole exported graph"):
+        graphs.load(tmp_path / "cut")
