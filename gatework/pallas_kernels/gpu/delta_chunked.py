@@ -23,7 +23,7 @@ CHUNK = 64
 
 _TILE = (CHUNK, CHUNK)
 _WGMMA = plgpu.Layout.WGMMA
-_MULTIPROCESSORS = 132
+_STAGES = 3
 # Rows of a chunk's gates. G is the running sum of g within the chunk.
 _LOG2_G, _BETA, _FROM_START, _TO_END = range(4)
 
@@ -133,51 +133,41 @@ def _walk_chunks(
     scale: float,
     tiled: bool,
     trace: bool,
-    walkers: int | None,
-    stages: int | None,
 ) -> list[Array]:
     batch, heads, chunks = gates.shape[:3]
     key_heads, key_size = k.shape[2:]
     value_size, dtype = v.shape[3], v.dtype
-    # Each walker owns 64 values. Two share a block's loads once there are blocks to spare.
-    crowded = batch * heads * value_size // CHUNK > _MULTIPROCESSORS
-    walkers = walkers or (2 if crowded and value_size % (2 * CHUNK) == 0 else 1)
-    stages = stages or (3 if walkers == 1 else 2)
 
     def delta_walk_kernel(*refs: Ref) -> None:
         q_ref, k_ref, v_ref, gates_ref, matrices_ref, state_ref = refs[:6]
         *trace_refs, out_ref, final_ref = refs[6:-7]
         kq_smem, v_smem, gates_smem, matrices_smem, out_smem, loaded, consumed = refs[-7:]
         row, head, group = (lax.axis_index(name) for name in ("batch", "head", "group"))
-        first_value = lax.axis_index("part") * walkers * CHUNK
-
-        def values_of(walker: Array | int) -> pl.Slice:
-            return pl.ds(head * value_size + first_value + walker * CHUNK, CHUNK)
+        # A block owns 64 of a head's values. One warpgroup computes; the other fetches.
+        own_values = pl.ds(lax.axis_index("part") * CHUNK, CHUNK)
+        value_columns = pl.ds(head * value_size + own_values.start, CHUNK)
 
         def fetch(chunk: Array) -> None:
-            stage, tokens = lax.rem(chunk, jnp.int32(stages)), pl.ds(chunk * CHUNK, CHUNK)
-            pl.when(chunk >= stages)(lambda: plgpu.barrier_wait(consumed.at[stage]))
+            stage, tokens = lax.rem(chunk, jnp.int32(_STAGES)), pl.ds(chunk * CHUNK, CHUNK)
+            pl.when(chunk >= _STAGES)(lambda: plgpu.barrier_wait(consumed.at[stage]))
             columns = pl.ds(key_head(head, key_heads, heads, tiled) * key_size, key_size)
             copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=loaded.at[stage])
             for half, ref in enumerate((k_ref, q_ref)):
                 window = ref.at[row if ref.shape[0] > 1 else 0, tokens, columns]
                 copy(window, kq_smem.at[stage, pl.ds(half * CHUNK, CHUNK)])
-            for walker in range(walkers):
-                copy(v_ref.at[row, tokens, values_of(walker)], v_smem.at[stage, walker])
+            copy(v_ref.at[row, tokens, value_columns], v_smem.at[stage])
             copy(gates_ref.at[row, head, chunk], gates_smem.at[stage])
             copy(matrices_ref.at[row, head, chunk], matrices_smem.at[stage])
 
-        own_values = pl.ds(first_value + group * CHUNK, CHUNK)
-
         def advance(chunk: Array, state: Float[Array, "64 K"]) -> Float[Array, "64 K"]:
-            stage = lax.rem(chunk, jnp.int32(stages))
+            stage = lax.rem(chunk, jnp.int32(_STAGES))
             gate, matrix = gates_smem.at[stage], matrices_smem.at[stage]
             if trace:
                 trace_refs[0][row, chunk, head, own_values] = state
             plgpu.barrier_wait(loaded.at[stage])
             (read,) = multiply(Product(state.astype(dtype), kq_smem.at[stage], None, True))
             from_start = _along(1, gate.at[_FROM_START])
-            values = plgpu.load(v_smem.at[stage, group].T, layout=_WGMMA).astype(jnp.float32)
+            values = plgpu.load(v_smem.at[stage].T, layout=_WGMMA).astype(jnp.float32)
             surprise = (values - read[:, :CHUNK] * from_start) * _along(1, gate.at[_BETA])
             (new_values,) = multiply(Product(surprise.astype(dtype), matrix.at[:CHUNK], None, True))
             at_end = (new_values * _along(1, gate.at[_TO_END])).astype(dtype)
@@ -187,26 +177,22 @@ def _walk_chunks(
                 Product(new_values.astype(dtype), matrix.at[CHUNK:], carried, True),
             )
             plgpu.wait_smem_to_gmem(1, wait_read_only=True)
-            outgoing = out_smem.at[group, chunk & 1]
+            outgoing = out_smem.at[chunk & 1]
             outgoing.T[...] = (new_values if trace else out * scale).astype(dtype)
             plgpu.commit_smem()
-            pl.when(chunk + stages < chunks)(lambda: plgpu.barrier_arrive(consumed.at[stage]))
-            target = out_ref.at[row, pl.ds(chunk * CHUNK, CHUNK), values_of(group)]
+            pl.when(chunk + _STAGES < chunks)(lambda: plgpu.barrier_arrive(consumed.at[stage]))
+            target = out_ref.at[row, pl.ds(chunk * CHUNK, CHUNK), value_columns]
             plgpu.copy_smem_to_gmem(outgoing, target)
             return state
 
-        @pl.when(group < walkers)
+        @pl.when(group == 0)
         def _() -> None:
-            if walkers > 1:
-                plgpu.set_max_registers(232, action="increase")
             start = load(state_ref.at[row, head, own_values], _WGMMA)
             final_ref[row, head, own_values] = lax.fori_loop(0, chunks, advance, start)
             plgpu.wait_smem_to_gmem(0)
 
-        @pl.when(group == walkers)
+        @pl.when(group == 1)
         def _() -> None:
-            if walkers > 1:
-                plgpu.set_max_registers(40, action="decrease")
             pl.loop(0, chunks)(fetch)
 
     v, state = _join_heads(v), state.swapaxes(2, 3)
@@ -217,17 +203,17 @@ def _walk_chunks(
         delta_walk_kernel,
         out_type=out_type,
         scratch_types=(
-            _operand((stages, 2 * CHUNK, key_size), dtype),
-            _operand((stages, walkers, *_TILE), dtype),
-            plgpu.SMEM((stages, 4, CHUNK), jnp.float32),
-            _operand((stages, 2 * CHUNK, CHUNK), dtype),
-            _operand((walkers, 2, *_TILE), dtype),
-            plgpu.Barrier(num_arrivals=4 + walkers, num_barriers=stages),
-            plgpu.Barrier(num_arrivals=walkers, num_barriers=stages),
+            _operand((_STAGES, 2 * CHUNK, key_size), dtype),
+            _operand((_STAGES, *_TILE), dtype),
+            plgpu.SMEM((_STAGES, 4, CHUNK), jnp.float32),
+            _operand((_STAGES, 2 * CHUNK, CHUNK), dtype),
+            _operand((2, *_TILE), dtype),
+            plgpu.Barrier(num_arrivals=5, num_barriers=_STAGES),
+            plgpu.Barrier(num_barriers=_STAGES),
         ),
-        grid=(batch, heads, value_size // (walkers * CHUNK)),
+        grid=(batch, heads, value_size // CHUNK),
         grid_names=("batch", "head", "part"),
-        num_threads=walkers + 1,
+        num_threads=2,
         thread_name="group",
         compiler_params=options(),
     )(_join_heads(q), _join_heads(k), v, gates, matrices, state)
@@ -235,7 +221,7 @@ def _walk_chunks(
     return [*(states.swapaxes(3, 4) for states in traces), out, state.swapaxes(2, 3)]
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "tiled", "trace", "walkers", "stages"))
+@functools.partial(jax.jit, static_argnames=("scale", "tiled", "trace"))
 def chunked(
     q: Float[Array, "#B T Hk K"],
     k: Float[Array, "#B T Hk K"],
@@ -247,8 +233,6 @@ def chunked(
     scale: float,
     tiled: bool,
     trace: bool = False,
-    walkers: int | None = None,
-    stages: int | None = None,
 ) -> tuple[Array, ...]:
     """Gives (out, state), or with `trace` (states before each chunk, new values, state).
 
@@ -261,6 +245,6 @@ def chunked(
     matrices = _chunk_matrices(q, k, gates, tiled)
     state = pad_last(state, CHUNK, CHUNK)
     *traces, out, state = _walk_chunks(
-        q, k, v, gates, matrices, state, scale, tiled, trace, walkers, stages
+        q, k, v, gates, matrices, state, scale, tiled, trace
     )
     return *(states[unpadded] for states in traces), out[:, :length, :, :value_size], state[unpadded]

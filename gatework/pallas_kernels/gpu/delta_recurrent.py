@@ -31,7 +31,15 @@ def pad_last(x: Array, *multiples: int) -> Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - len(multiples)) + padding)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "tiled", "trace_every", "vector"))
+def _decay(g: Float[Array, ""]) -> Float[Array, ""]:
+    """exp(g). The hardware's is biased near 1, where a slow head multiplies it up."""
+    series = 1.0
+    for order in range(6, 0, -1):
+        series = 1.0 + series * g * (1 / order)
+    return jnp.where(jnp.abs(g) < 0.125, series, jnp.exp(g))
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "tiled", "trace_every"))
 def recurrent(
     q: Float[Array, "#B T Hk K"],
     k: Float[Array, "#B T Hk K"],
@@ -43,11 +51,12 @@ def recurrent(
     scale: float,
     tiled: bool,
     trace_every: int | None = None,
-    vector: int = 2,
 ) -> tuple[Array, ...]:
     """Gives (out, state), or with `trace_every` (states at that interval, new values, state)."""
     batch, length, heads, value_size = v.shape
     key_heads, key_size = k.shape[2:]
+    # Wider loads use the bandwidth better, once there are enough blocks to fill the chip.
+    vector = 4 if batch * heads >= 256 and value_size % 64 == 0 and key_size <= 128 else 2
     columns = 16 * vector
     q, k, v = pad_last(q, _KEY_LANES), pad_last(k, _KEY_LANES), pad_last(v, columns)
     state = pad_last(state, _KEY_LANES, columns)
@@ -74,7 +83,7 @@ def recurrent(
             key = keys(k_ref, t)
             value = load(v_ref.at[row, t, head, part], layout.reduce(0)).astype(jnp.float32)
             query = None if trace_every else keys(q_ref, t)
-            decay, strength = jnp.exp(g_ref[row, t, head]), beta_ref[row, t, head]
+            decay, strength = _decay(g_ref[row, t, head]), beta_ref[row, t, head]
             if trace_every:
                 interval = jnp.int32(trace_every)
 

@@ -87,7 +87,8 @@ def route(
         for place in range(k):
             winner = jnp.where(rank == spread(rank.max(axis=-1)), minus_id, INT_MIN).max(axis=-1)
             chosen = minus_id == spread(winner)
-            rank = jnp.where(chosen, _TAKEN, rank)
+            # The array comes first: after where(c, constant, array) Mosaic compares unsigned.
+            rank = jnp.where(~chosen, rank, _TAKEN)
             store(ids_ref.at[block, place], -winner)
             picked_scores.append(pick(scores, chosen))
             picked_gains.append(None if gains is None else pick(gains, chosen))

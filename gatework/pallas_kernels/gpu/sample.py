@@ -1,8 +1,8 @@
 """Top-k, top-p and min-p sampling with no sort.
 
-A cluster of blocks holds one row on the chip: ranks in registers, weights in shared memory.
+A cluster of blocks holds one row on the chip: logits in registers, weights in shared memory.
 Each cut of the sorted row (the k-th place, the end of the nucleus, the drawn token) is found by
-narrowing a bracket of ranks, three pivots a round, with one exchange of sums in each round.
+narrowing a bracket of values, three pivots a round, with one exchange of sums in each round.
 """
 
 import functools
@@ -33,19 +33,19 @@ from gatework.pallas_kernels.gpu.registers import (
 
 _THREADS = WARPS * LANES
 _MAX_BLOCKS = 8
-_MAX_PER_BLOCK = 32768
-MAX_VOCABULARY = _MAX_BLOCKS * _MAX_PER_BLOCK
+_TILES_FOR_ONE_BLOCK = 64
+_PAST_EVERY_POSITION = 2**18
 
 _FLOAT_MAX = float(jnp.finfo(jnp.float32).max)
 _FLOAT_TINY = float(jnp.finfo(jnp.float32).tiny)
 # All tokens lighter than exp(-30) together weigh under 3e-8 of the best one.
 _NEGLIGIBLE = 30.0
-# Pivots evenly spaced in value suit logits. Later ones, even in rank, bound the worst case.
+# Pivots evenly spaced in value suit logits. Later ones, even in bits, bound the worst case.
 _ROUNDS_BY_VALUE = 12
 
 
 class _Bracket(NamedTuple):
-    """Ranks [low, high), with the total at or above each end."""
+    """Values [low, high) as ordered bits, with the total at or above each end."""
 
     low: Array
     high: Array
@@ -115,8 +115,8 @@ def _narrow(
         for quarter in (1, 2, 3):
             share = quarter / 4
             value = from_ordered_bits(low) * (1 - share) + from_ordered_bits(high) * share
-            rank = low + ((high >> 2) - (low >> 2)) * quarter
-            pivot = jnp.where(turn < last_by_value, ordered_bits(value), rank)
+            midway = low + ((high >> 2) - (low >> 2)) * quarter
+            pivot = jnp.where(turn < last_by_value, ordered_bits(value), midway)
             pivots.append(jnp.minimum(jnp.maximum(pivot, low + 1), high - 1))
         totals = exchange.sum(turn, [at_or_above(pivot) for pivot in pivots])
         for pivot, total in zip(pivots, totals, strict=True):
@@ -140,7 +140,7 @@ def _ceil(x: Array) -> Array:
 
 def _draw(
     exchange: _Exchange,
-    ranks: Int32[Array, "tiles 4 32"],
+    values: Float[Array, "tiles 4 32"],
     positions: Callable[[], Array],
     weights_ref: Ref,
     settings: Sequence[Array],
@@ -151,7 +151,6 @@ def _draw(
     """The drawn position as a float32 scalar, or -1."""
     uniform, temperature, top_p, min_p = settings
     zero, turn = jnp.float32(0), jnp.int32(0)
-    values = from_ordered_bits(ranks)
     (best,) = exchange.max(turn, [values])
     greedy = (temperature < _FLOAT_TINY) | (jnp.abs(best) == jnp.inf)
     sharpness = 1.0 / jnp.maximum(temperature, _FLOAT_TINY)
@@ -163,10 +162,10 @@ def _draw(
         return load(weights_ref, row_per_warp())
 
     def count_from(pivot: Array) -> Array:
-        return (ranks >= pivot).astype(jnp.float32)
+        return (values >= from_ordered_bits(pivot)).astype(jnp.float32)
 
     def mass_from(pivot: Array) -> Array:
-        return jnp.where(ranks >= pivot, weights(), 0.0)
+        return count_from(pivot) * weights()  # a compare and a multiply-add, on separate pipes
 
     def one_token(bracket: _Bracket) -> Array:
         return bracket.from_low - bracket.from_high < 1.5 * weight(from_ordered_bits(bracket.low))
@@ -178,7 +177,7 @@ def _draw(
     store(weights_ref, weight(values))
     lightest = jnp.maximum(best - _NEGLIGIBLE * temperature, -_FLOAT_MAX)
     low, high = ordered_bits(jnp.where(greedy, best, lightest)), ordered_bits(best) + 1
-    heavy_enough = jnp.where((ranks >= low) & (weights() >= min_p), weights(), 0.0)
+    heavy_enough = jnp.where(weights() >= min_p, mass_from(low), 0.0)
     count, total, limit = exchange.sum(turn + 1, [count_from(low), mass_from(low), heavy_enough])
     turn, whole = turn + 2, _Bracket(low, high, total, zero)
 
@@ -209,8 +208,9 @@ def _draw(
 
     # Equal logits are in order of position: skip as many as the target passes over.
     skipped = jnp.where(greedy, 0.0, ties_needed(drawn, target) - 1.0)
+    ranks = ordered_bits(values)
     tied = jnp.where((ranks >= drawn.low) & (ranks < drawn.high), -positions(), INT_MIN)
-    everywhere = _Bracket(jnp.int32(-MAX_VOCABULARY), jnp.int32(1), zero, zero)
+    everywhere = _Bracket(jnp.int32(-_PAST_EVERY_POSITION), jnp.int32(1), zero, zero)
     turn, rest = _narrow(
         exchange,
         turn,
@@ -227,7 +227,14 @@ def _draw(
     return jnp.where((best > -jnp.inf) & (uniform == uniform), -chosen, -1.0)
 
 
-@functools.partial(jax.jit, static_argnames=("top_k", "cuts_nucleus", "slack", "groups"))
+def _best_tiles(logits: Float[Array, "rows tiles 4 32"], count: int) -> Int32[Array, "rows count"]:
+    """The tiles with the highest maxima, in order of position. They hold the best `count` tokens."""
+    maxima = jnp.where(jnp.isnan(logits), -jnp.inf, logits).max(axis=(2, 3)).astype(jnp.float32)
+    best = lax.top_k(jnp.where(maxima == 0, 0.0, maxima), count)[1]  # top_k puts -0 below 0
+    return jnp.sort(best, axis=1)
+
+
+@functools.partial(jax.jit, static_argnames=("top_k", "cuts_nucleus", "slack"))
 def sample(
     logits: Float[Array, "rows vocabulary"],
     settings: Float[Array, "4 rows"],
@@ -236,17 +243,20 @@ def sample(
     top_k: int,
     cuts_nucleus: bool,
     slack: float,
-    groups: int = 4,
 ) -> Int32[Array, " rows"]:
     """`settings` is uniform, temperature, top_p and min_p. Gives positions, or their labels.
 
     A row with nothing to choose, or with a NaN uniform, gives -1.
     """
-    rows, vocabulary = logits.shape
-    tiles = pl.cdiv(vocabulary, _THREADS)
-    logits = jnp.pad(logits, ((0, 0), (0, -vocabulary % _THREADS)), constant_values=-jnp.inf)
-    blocks = min(pl.next_power_of_2(pl.cdiv(vocabulary, _MAX_PER_BLOCK // 4)), _MAX_BLOCKS)
-    groups = groups if blocks > 1 else 2
+    logits = jnp.pad(logits, ((0, 0), (0, -logits.shape[1] % _THREADS)), constant_values=-jnp.inf)
+    logits = logits.reshape(len(logits), -1, WARPS, LANES)
+    kept = None
+    if 0 < 4 * top_k <= logits.shape[1]:
+        kept = _best_tiles(logits, top_k)
+        logits = jnp.take_along_axis(logits, kept[..., None, None], axis=1, mode="clip")
+    rows, tiles = logits.shape[:2]
+    blocks = min(pl.next_power_of_2(pl.cdiv(tiles, _TILES_FOR_ONE_BLOCK)), _MAX_BLOCKS)
+    groups = 4 if blocks > 1 else 2
     if interpreting() and blocks > 1:
         blocks, groups = 2, 1  # the interpreter deadlocks on many more warpgroups than cores
     span = pl.cdiv(tiles, blocks * groups)
@@ -256,6 +266,7 @@ def sample(
     def sample_kernel(
         logits_ref: Ref,
         settings_ref: Ref,
+        kept_ref: Ref | None,
         labels_ref: Ref | None,
         out_ref: Ref,
         stand_in_ref: Ref,
@@ -276,17 +287,20 @@ def sample(
 
         window = logits_ref.at[row, pl.ds(start, span)]
         x = load(window, layout).astype(jnp.float32)
-        ranks = ordered_bits(jnp.where((x == x) & (positions() >= owned * _THREADS), x, -jnp.inf))
+        x = jnp.where((x == x) & (positions() >= owned * _THREADS), x, -jnp.inf)
         settings = [settings_ref[index, row] for index in range(4)]
         weights_ref = weights_smem.at[exchange.group]
-        drawn = _draw(exchange, ranks, positions, weights_ref, settings, top_k, cuts_nucleus, slack)
+        drawn = _draw(exchange, x, positions, weights_ref, settings, top_k, cuts_nucleus, slack)
 
         @pl.when(owned == 0)
         def _() -> None:
-            token = drawn.astype(jnp.int32)
+            token = jnp.maximum(drawn.astype(jnp.int32), 0)
+            if kept_ref is not None:
+                tile = lax.div(token, jnp.int32(_THREADS))
+                token += (kept_ref[row, tile] - tile) * _THREADS
             if labels_ref is not None:
-                token = jnp.where(token < 0, token, labels_ref[row, jnp.maximum(token, 0)])
-            out_ref[row] = token
+                token = labels_ref[row, token]
+            out_ref[row] = jnp.where(drawn >= 0, token, -1)
 
         exchange.synchronize()  # a block's shared memory must outlive its readers
 
@@ -308,5 +322,5 @@ def sample(
         num_threads=groups,
         thread_name="group",
         compiler_params=options(),
-    )(logits.reshape(rows, tiles, WARPS, LANES), settings, labels)
+    )(logits, settings, kept, labels)
     return tokens

@@ -1,0 +1,5 @@
+"""Reading checkpoints."""
+
+from gatework.checkpoints.loading import load
+
+__all__ = ["load"]

@@ -1,0 +1,6 @@
+"""Generating tokens and text."""
+
+from gatework.generation.text import Generation, generate, stream
+from gatework.generation.tokens import generate_tokens
+
+__all__ = ["Generation", "generate", "generate_tokens", "stream"]

@@ -1,0 +1,75 @@
+"""A call's sampling settings, from its arguments and the checkpoint's defaults."""
+
+import numbers
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+from jaxtyping import Float, UInt32
+
+from gatework.layers import Decoder
+from gatework.ops import checks
+from gatework.ops.sample import check_setting
+
+_NOT_APPLIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1}
+
+
+class Options(TypedDict, total=False):
+    """The keywords that `generate`, `stream` and `generate_tokens` share. None is the default."""
+
+    max_new_tokens: int | None
+    temperature: float | Sequence[float] | None
+    top_k: int | None
+    top_p: float | Sequence[float] | None
+    min_p: float | Sequence[float] | None
+    seed: int | Sequence[int] | None
+
+
+class Draws(NamedTuple):
+    """The settings that are traced, so that a new value compiles nothing."""
+
+    keys: UInt32[np.ndarray, "B 2"]
+    temperature: Float[np.ndarray, " B"]
+    top_p: Float[np.ndarray, " B"]
+    min_p: Float[np.ndarray, " B"]
+
+
+def resolve(op: str, model: Decoder, batch: int, options: Options) -> tuple[Draws | None, int]:
+    """The traced settings, which are None for greedy decoding, and top_k."""
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"{op}: unknown keyword {min(unknown)!r}; see {list(Options.__annotations__)}.")
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    stored = {name: value for name, value in model.generation_config.items() if value is not None}
+    for name, neutral in _NOT_APPLIED.items():
+        if stored.get(name, neutral) != neutral:
+            warnings.warn(f"{name} in generation_config.json is not applied.", stacklevel=4)
+    # As in transformers a checkpoint is greedy unless it says otherwise, but a cut asks to sample.
+    if not stored.get("do_sample") and not given.keys() & {"top_k", "top_p", "min_p"}:
+        stored["temperature"] = 0.0
+    settings = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0} | stored | given
+
+    def per_row(name: str) -> np.ndarray:
+        check_setting(op, name, settings[name])
+        values = np.asarray(settings[name], np.float32)
+        if values.ndim:
+            checks.shape(op, name, values, (batch,), "one value, or one for each prompt")
+        return np.full(batch, values)
+
+    draws = Draws(_keys(op, given.get("seed"), batch), *map(per_row, Draws._fields[1:]))
+    top_k = checks.count(op, "top_k", settings["top_k"], minimum=0)
+    return (draws, top_k) if draws.temperature.any() else (None, 0)
+
+
+def _keys(op: str, seed: Any, batch: int) -> UInt32[np.ndarray, "B 2"]:
+    """A prompt's own seed gives the same stream wherever the prompt stands in a batch."""
+    if seed is None:
+        seed = np.random.SeedSequence().entropy
+    if isinstance(seed, numbers.Number) or not np.ndim(seed):
+        streams = [(seed, row) for row in range(batch)]
+    elif len(seed) == batch:
+        streams = [(one, 0) for one in np.asarray(seed).tolist()]
+    else:
+        raise ValueError(f"{op}: seed has {len(seed)} entries for {batch} prompts.")
+    seeds = [(checks.count(op, "seed", one, minimum=0), row) for one, row in streams]
+    return np.stack([np.random.SeedSequence(one, spawn_key=[row]).generate_state(2) for one, row in seeds])

@@ -1,0 +1,153 @@
+"""Generation from text and chats to text."""
+
+import dataclasses
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Unpack
+
+from gatework.generation.sampling import Options
+from gatework.generation.tokens import Decoding, end_tokens
+from gatework.generation.transcript import Transcript
+from gatework.layers import Decoder
+
+type Prompt = str | Sequence[Mapping[str, Any]]
+type Stops = str | Iterable[str] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    """
+    Attributes:
+        text: the new text, without special tokens, up to any stop string.
+        tokens: the new ids, with the one that ended the row.
+        finish_reason: "stop" at an end token or a stop string, "length" at `max_new_tokens`.
+        first_token_seconds: the wait for the first token, with prefill and any compiling.
+        tokens_per_second: this row's speed after its first token; None if it has only that.
+    """
+
+    text: str
+    tokens: list[int]
+    finish_reason: Literal["stop", "length"]
+    prompt_tokens: int
+    first_token_seconds: float | None = dataclasses.field(compare=False)
+    tokens_per_second: float | None = dataclasses.field(compare=False)
+
+
+class TextDecoding:
+    """A checked request. Iterating gives (row, new text), and `results` then describes it."""
+
+    def __init__(
+        self,
+        op: str,
+        model: Decoder,
+        tokenizer: Any,
+        prompts: Iterable[Prompt],
+        stop: Stops = None,
+        eos: int | Iterable[int] | None = None,
+        chat_options: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        if tokenizer is None:
+            raise ValueError(f"{op}: tokenizer is None. Pass one, or use generate_tokens with ids.")
+        stops = [stop] if isinstance(stop, str) else list(stop or ())
+        if not all(isinstance(text, str) and text for text in stops):
+            raise ValueError(f"{op}: stop={stop!r} must hold strings that are not empty.")
+        ids = [_encode(op, tokenizer, prompt, chat_options or {}) for prompt in prompts]
+        ends = end_tokens(op, model, eos, tokenizer.eos_token_id)
+        self._decoding = Decoding(op, model, ids, options)
+        self._transcripts = [Transcript(tokenizer, ends, stops) for _ in ids]
+        self._times: list[list[float]] = [[] for _ in ids]
+
+    def __iter__(self) -> Iterator[tuple[int, str]]:
+        start = time.perf_counter()
+        for row, token in self._decoding:
+            self._times[row].append(time.perf_counter() - start)
+            yield row, self._transcripts[row].add(token)
+            if self._transcripts[row].stopped:
+                self._decoding.finished.add(row)
+        yield from enumerate(transcript.close() for transcript in self._transcripts)
+
+    def results(self) -> list[Generation]:
+        rows = zip(self._transcripts, self._decoding.prompts, self._times, strict=True)
+        return [
+            Generation(
+                transcript.text,
+                transcript.tokens,
+                "stop" if transcript.stopped else "length",
+                len(prompt),
+                times[0] if times else None,
+                (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None,
+            )
+            for transcript, prompt, times in rows
+        ]
+
+
+def generate(
+    model: Decoder,
+    tokenizer: Any,
+    prompt: Prompt | Sequence[Prompt],
+    *,
+    stop: Stops = None,
+    eos: int | Iterable[int] | None = None,
+    chat_options: Mapping[str, Any] | None = None,
+    **options: Unpack[Options],
+) -> Any:
+    """Continues a string, or answers a list of chat messages. A list of prompts gives a list.
+
+    Args:
+        stop: strings that end a row, and are left out of its text.
+        eos: the ids that end a row. None takes those of the configs and the tokenizer.
+        chat_options: variables for the chat template, such as `enable_thinking`.
+        options: `max_new_tokens`, `temperature`, `top_k`, `top_p` and `min_p`, whose defaults
+            come from `generation_config.json`; and `seed`, one int or one for each prompt.
+    """
+    single = _is_one_prompt(prompt)
+    prompts: Any = [prompt] if single else prompt
+    decoding = TextDecoding("generate", model, tokenizer, prompts, stop, eos, chat_options, **options)
+    for _ in decoding:
+        pass
+    return decoding.results()[0] if single else decoding.results()
+
+
+def stream(
+    model: Decoder,
+    tokenizer: Any,
+    prompt: Prompt,
+    *,
+    stop: Stops = None,
+    eos: int | Iterable[int] | None = None,
+    chat_options: Mapping[str, Any] | None = None,
+    **options: Unpack[Options],
+) -> Iterator[str]:
+    """Gives the text of `generate` for one prompt, piece by piece."""
+    if not _is_one_prompt(prompt):
+        raise TypeError("stream: prompt must be one string or one chat; generate takes a batch.")
+    decoding = TextDecoding("stream", model, tokenizer, [prompt], stop, eos, chat_options, **options)
+    return (text for _, text in decoding if text)
+
+
+def _is_chat(prompt: object) -> bool:
+    listed = isinstance(prompt, list | tuple) and prompt
+    return bool(listed) and all(isinstance(message, Mapping) for message in listed)
+
+
+def _is_one_prompt(prompt: object) -> bool:
+    return isinstance(prompt, Mapping | str) or not isinstance(prompt, Iterable) or _is_chat(prompt)
+
+
+def _encode(op: str, tokenizer: Any, prompt: Any, chat_options: Mapping[str, Any]) -> list[int]:
+    if isinstance(prompt, str):
+        ids = tokenizer.encode(prompt)
+        doubled = ids[:2] == [tokenizer.bos_token_id] * 2 and prompt.startswith(tokenizer.bos_token)
+        added = doubled and ids != tokenizer.encode(prompt, add_special_tokens=False)
+        return ids[1:] if added else ids
+    if not _is_chat(prompt) or not all("role" in message for message in prompt):
+        raise TypeError(
+            f"{op}: a prompt is a string or a list of {{'role': ..., 'content': ...}} messages, "
+            f"not {prompt!r:.60}. For ids, use generate_tokens."
+        )
+    if not tokenizer.chat_template:
+        raise ValueError(f"{op}: the tokenizer has no chat template; pass a string (or --raw).")
+    options = {"add_generation_prompt": True, **chat_options, "tokenize": False}
+    # The template writes every special token itself.
+    return tokenizer.encode(tokenizer.apply_chat_template(list(prompt), **options), add_special_tokens=False)

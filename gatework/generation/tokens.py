@@ -1,0 +1,119 @@
+"""Generation from ids to ids."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Unpack
+
+import jax
+import numpy as np
+
+from gatework.generation import disk_cache, sampling
+from gatework.generation.programs import capacity_for, pieces, programs_for
+from gatework.layers import Decoder
+from gatework.ops import checks
+
+_DEFAULT_NEW_TOKENS = 256
+
+
+class Decoding:
+    """A checked request. Iterating gives (row, token), until every row is in `finished`."""
+
+    def __init__(self, op: str, model: Decoder, prompts: Any, options: sampling.Options) -> None:
+        self.op, self.model = op, model
+        self.prompts = [self._checked(index, prompt) for index, prompt in enumerate(prompts)]
+        self.draws, self.top_k = sampling.resolve(op, model, max(len(self.prompts), 1), options)
+        self.longest = max(map(len, self.prompts), default=0)
+        self.steps = self._steps(options.get("max_new_tokens"))
+        self.finished: set[int] = set()
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        if not self.steps or not self.prompts:
+            return
+        for tokens in self._run():
+            for row, token in enumerate(tokens):
+                if row in self.finished:
+                    continue
+                if token < 0:
+                    raise FloatingPointError(
+                        f"{self.op}: the logits of prompt {row} are all NaN or -inf. The weights "
+                        "may be damaged, or overflow float16: try dtype='bfloat16' or 'float32'."
+                    )
+                yield row, token
+            if len(self.finished) == len(self.prompts):
+                return
+
+    def _checked(self, index: int, prompt: Any) -> np.ndarray:
+        ids, name = np.asarray(prompt), f"prompt {index}"
+        if ids.size == 0:
+            raise ValueError(f"{self.op}: {name} is empty; it needs at least one token.")
+        if ids.ndim != 1 or not np.issubdtype(ids.dtype, np.integer):
+            raise TypeError(f"{self.op}: {name} is not a list of ids; pass a list of such lists.")
+        if len(ids) >= self.model.context:
+            what = f"{self.op}: {name}, of {len(ids)} tokens, with one new token"
+            raise ValueError(f"{self.model.past_context(what)} Shorten it.")
+        self.model.check_ids(self.op, f"{name}'s token", ids)
+        return ids
+
+    def _steps(self, requested: int | None) -> int:
+        room = self.model.context - self.longest
+        if requested is None:
+            return min(self.model.generation_config.get("max_new_tokens") or _DEFAULT_NEW_TOKENS, room)
+        if checks.count(self.op, "max_new_tokens", requested, minimum=0) > room:
+            what = f"{self.op}: max_new_tokens={requested} after a prompt of {self.longest} tokens"
+            raise ValueError(f"{self.model.past_context(what)} Ask for {room} or fewer.")
+        return requested
+
+    def _run(self) -> Iterator[list[int]]:
+        disk_cache.enable()
+        weights, structure = jax.tree.flatten(self.model)
+        programs, batch = programs_for(structure), len(self.prompts)
+        capacity = capacity_for(batch, self.longest + self.steps, self.model.context)
+        # A prompt's last token is the first decode step, so prefill needs no head and no sampler.
+        last, draws = np.int32([prompt[-1] for prompt in self.prompts]), self.draws
+        cache = programs.start(weights, batch, capacity)
+        if weights[0].committed:
+            # jit compiles again for an argument that was loose and is now tied to a device.
+            cache, last = jax.device_put((cache, last), weights[0].sharding)
+        last, draws = jax.device_put((last, draws))
+        for piece in pieces(batch, self.longest - 1, capacity):
+            rows = [prompt[:-1][piece] for prompt in self.prompts]
+            tokens = np.int32([np.pad(row, (0, piece.stop - piece.start - len(row))) for row in rows])
+            cache = programs.prefill(weights, cache, tokens, np.int32([len(row) for row in rows]))
+
+        last, cache = programs.decode(weights, cache, last, draws, self.top_k)
+        for step in range(self.steps):
+            ready = last
+            ready.copy_to_host_async()
+            if step + 1 < self.steps:  # the device starts on the next token before we read this one
+                last, cache = programs.decode(weights, cache, last, draws, self.top_k)
+            yield np.asarray(ready).tolist()
+
+
+def end_tokens(op: str, model: Decoder, eos: int | Iterable[int] | None, *extra: Any) -> set[int]:
+    """`eos` if it is given, or every end token that the configs and `extra` name."""
+    configs = model.config, model.generation_config
+    sources = [eos] if eos is not None else [*(c.get("eos_token_id") for c in configs), *extra]
+    groups = [ids if isinstance(ids, Iterable) else [ids] for ids in sources if ids is not None]
+    return {checks.count(op, "eos", token, minimum=-1) for ids in groups for token in ids}
+
+
+def generate_tokens(
+    model: Decoder,
+    prompts: Iterable[Sequence[int]],
+    *,
+    eos: int | Iterable[int] | None = None,
+    **options: Unpack[sampling.Options],
+) -> list[list[int]]:
+    """Gives each prompt's new ids, with the end token if it met one.
+
+    Args:
+        eos: the ids that end a row. None takes the checkpoint's, and `()` never stops.
+        options: as in `generate`.
+    """
+    decoding = Decoding("generate_tokens", model, prompts, options)
+    ends = end_tokens("generate_tokens", model, eos)
+    rows: list[list[int]] = [[] for _ in decoding.prompts]
+    for row, token in decoding:
+        rows[row].append(token)
+        if token in ends:
+            decoding.finished.add(row)
+    return rows

@@ -1,0 +1,89 @@
+"""The attention mixer."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, DTypeLike, Float
+
+from gatework import graphs
+from gatework.formats import round_to
+from gatework.layers.basic import Linear, RMSNorm, project
+from gatework.layers.kv_cache import KVCache, append
+from gatework.layers.rotary import Rotary
+from gatework.layers.run import Run
+from gatework.ops.attention import attention
+from gatework.ops.backends import unless_plain
+from gatework.ops.norm import rms_norm
+
+
+class Attention(nnx.Module):
+    """Causal attention with grouped key heads.
+
+    Args:
+        norm: makes the norms of the query and key heads, if there are any.
+        gated: each head's query is followed by a gate for its output.
+        projects: "qk" uses the keys' projection for the values too. "q" uses the keys and
+            values of the latest layer with the same `kind`, and keeps no cache.
+        value_eps: normalises the values, with this epsilon and no weight.
+    """
+
+    def __init__(
+        self,
+        hidden: int,
+        heads: tuple[int, int, int],
+        rotary: Rotary,
+        *,
+        scale: float | None = None,
+        bias: bool = False,
+        norm: Callable[[int], RMSNorm] | None = None,
+        gated: bool = False,
+        window: int | None = None,
+        projects: Literal["qkv", "qk", "q"] = "qkv",
+        kind: str = "",
+        value_eps: float | None = None,
+    ) -> None:
+        self.heads, self.key_heads, self.head_size = heads
+        queries, keys = self.heads * self.head_size, self.key_heads * self.head_size
+        outputs = (2 * queries if gated else queries, keys, keys)[: len(projects)]
+        self.qkv = Linear(hidden, *outputs, bias=bias)
+        self.out = Linear(queries, hidden, bias=bias)
+        self.q_norm = norm(self.head_size) if norm else None
+        self.k_norm = norm(self.head_size) if norm and projects != "q" else None
+        self.rotary, self.gated, self.window = rotary, gated, window
+        self.scale = self.head_size**-0.5 if scale is None else scale
+        self.projects, self.kind, self.value_eps = projects, kind, value_eps
+
+    def init_cache(self, batch: int, max_length: int, dtype: DTypeLike) -> KVCache | None:
+        if self.projects == "q":
+            return None
+        shape = batch, min(self.window or max_length, max_length), self.key_heads, self.head_size
+        return KVCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+    def __call__(
+        self, x: Float[Array, "B T hidden"], cache: KVCache | None, run: Run
+    ) -> tuple[Float[Array, "B T hidden"], KVCache | None]:
+        tokens = x.shape[:2]
+        heads = project(self.qkv, x).reshape(*tokens, -1, self.head_size)
+        q, keys_and_values = jnp.split(heads, [self.heads * (1 + self.gated)], axis=2)
+        if self.gated:
+            q, gate = jnp.unstack(q.reshape(*tokens, self.heads, 2, self.head_size), axis=3)
+        q = self.rotary(self.q_norm(q) if self.q_norm else q, run.positions)
+        if self.projects != "q":
+            new = self._keys_and_values(keys_and_values, run)
+            run.shared[self.kind], cache = append(cache, new, run, self.window)
+        *visible, window = run.shared[self.kind]
+        out = attention(q, *visible, scale=self.scale, window=window, backend=unless_plain(run.backend))
+        if self.gated:
+            out = graphs.sigmoid_gate(gate, out, rounding=run.precision.rounding)
+        return project(self.out, out.reshape(*tokens, -1)), cache
+
+    def _keys_and_values(self, heads: Float[Array, "B T heads D"], run: Run) -> KVCache:
+        k, v = heads[:, :, : self.key_heads], heads[:, :, -self.key_heads :]
+        k = self.rotary(self.k_norm(k) if self.k_norm else k, run.positions)
+        if self.value_eps is not None:
+            v = rms_norm(v, self.value_eps).astype(v.dtype)
+        if (format := run.precision.kv_cache) is not None:
+            k, v = round_to(k, format), round_to(v, format)
+        return KVCache(k, v)

@@ -1,0 +1,56 @@
+"""The short causal convolution, and LFM2's mixer built on it."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, DTypeLike, Float
+
+from gatework.layers.basic import Linear, project
+from gatework.layers.run import Run
+from gatework.layers.weights import Blank, matrix
+
+type History = Float[Array, "B width-1 channels"]
+
+
+class Convolution(nnx.Module):
+    """Each channel by itself, over the latest `width` tokens. Its cache is the inputs before."""
+
+    def __init__(self, channels: int, width: int, bias: bool = False) -> None:
+        self.weight = matrix(channels, 1, width)
+        self.bias = nnx.Param(Blank((channels,))) if bias else None
+        self.channels, self.width = channels, width
+
+    def init_cache(self, batch: int, dtype: DTypeLike) -> History:
+        return jnp.zeros((batch, self.width - 1, self.channels), dtype)
+
+    def __call__(
+        self, x: Float[Array, "B T channels"], history: History | None, run: Run
+    ) -> tuple[Float[Array, "B T channels"], History]:
+        """The result is float32."""
+        history = self.init_cache(len(x), x.dtype) if history is None else history
+        inputs, taps = jnp.concatenate([history, x], axis=1), self.weight[...].astype(jnp.float32)
+        out = jnp.zeros(()) if self.bias is None else self.bias[...]
+        for tap in range(self.width):
+            out += inputs[:, tap : tap + run.length] * taps[:, 0, tap]
+        if run.counts is None:
+            return out, inputs[:, run.length :]
+        latest = run.counts[:, None] + jnp.arange(self.width - 1)
+        return out, jnp.take_along_axis(inputs, latest[..., None], axis=1, mode="clip")
+
+
+class GatedConvolution(nnx.Module):
+    """out(after * conv(before * x)), where `in_proj` gives before, after and x."""
+
+    def __init__(self, hidden: int, width: int, bias: bool) -> None:
+        self.in_proj = Linear(hidden, 3 * hidden, bias=bias)
+        self.conv = Convolution(hidden, width, bias)
+        self.out = Linear(hidden, hidden, bias=bias)
+
+    def init_cache(self, batch: int, max_length: int, dtype: DTypeLike) -> History:
+        return self.conv.init_cache(batch, dtype)
+
+    def __call__(
+        self, x: Float[Array, "B T hidden"], history: History | None, run: Run
+    ) -> tuple[Float[Array, "B T hidden"], History]:
+        before, after, x = jnp.split(project(self.in_proj, x), 3, axis=-1)
+        mixed, history = self.conv(before * x, history, run)
+        return project(self.out, (after * mixed).astype(x.dtype)), history

@@ -1,0 +1,215 @@
+"""The language model that every family builds."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Int32
+
+from gatework import graphs, ops
+from gatework.formats import Precision
+from gatework.layers.basic import Embedding, Linear, RMSNorm
+from gatework.layers.padding import Packing
+from gatework.layers.run import Run, Tap
+from gatework.ops import checks
+from gatework.ops.backends import Backend
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    """What a model remembers of the tokens so far."""
+
+    lengths: Int32[Array, " B"]  # unmasked tokens in each row
+    layers: tuple[Any, ...]
+    max_length: int = dataclasses.field(metadata={"static": True})
+
+
+class Decoder(nnx.Module):
+    """A causal language model. It passes through `jax.jit` and `jax.grad` as an argument.
+
+    Attributes:
+        config: the text model's `config.json`, with defaults filled in.
+        generation_config: the checkpoint's `generation_config.json`.
+        context: the most tokens that a row may hold.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        layers: Iterable[Any],
+        norm: RMSNorm,
+        *,
+        embed_scale: float = 1.0,
+        logit_scale: float = 1.0,
+        logit_cap: float | None = None,
+    ) -> None:
+        self.vocabulary, hidden = config.size("vocab_size"), config.size("hidden_size")
+        self.embed = Embedding(self.vocabulary, hidden, embed_scale)
+        self.layers = nnx.List(layers)
+        self.norm = norm
+        tied = config.flag("tie_word_embeddings")
+        self.head = nnx.data(None if tied else Linear(hidden, self.vocabulary, wide=True))
+        self.logit_scale, self.logit_cap = logit_scale, logit_cap
+        self.config, self.context = config, config.size("max_position_embeddings")
+        self.generation_config: Mapping[str, Any] = type(config)({})
+        self.precision = Precision()
+        self.backend: Backend = "auto"
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.norm.weight.dtype
+
+    def __call__(
+        self, tokens: Int[ArrayLike, "B T"], *, mask: Bool[ArrayLike, "B T"] | None = None
+    ) -> Float[Array, "B T vocabulary"]:
+        """Float32 logits. `mask` is false on padding, where the logits mean nothing."""
+        return _forward(self, *self.checked("model", tokens, mask))
+
+    def init_cache(self, batch: int, max_length: int) -> Cache:
+        batch = checks.count("init_cache", "batch", batch, minimum=1)
+        max_length = checks.count("init_cache", "max_length", max_length, minimum=1)
+        layers = (layer.mixer.init_cache(batch, max_length, self.dtype) for layer in self.layers)
+        return Cache(jnp.zeros(batch, jnp.int32), tuple(layers), max_length)
+
+    def extend(
+        self,
+        tokens: Int[ArrayLike, "B T"],
+        cache: Cache,
+        *,
+        mask: Bool[ArrayLike, "B T"] | None = None,
+        last_only: bool = False,
+        check: bool = True,
+    ) -> tuple[Float[Array, "B T vocabulary"], Cache]:
+        """Continues the rows in `cache`, which stays usable. Gives logits and a new cache.
+
+        Args:
+            last_only: gives [B, 1, vocabulary], for each row's last unmasked token.
+            check: under jit, a full cache raises through a host callback. Without the check
+                there is no callback, and a row that overflows gets NaN logits.
+        """
+        tokens, mask = self.checked("extend", tokens, mask)
+        self._check_cache(cache, len(tokens))
+        limit = min(cache.max_length, self.context)
+        if not checks.is_traced((cache.lengths, mask)):
+            added = tokens.shape[1] if mask is None else np.sum(np.asarray(mask), axis=1)
+            _require_room(limit, np.asarray(cache.lengths) + added)
+            check = False
+        return _extend(self, tokens, cache, mask, limit, last_only, check)
+
+    def checked(self, op: str, tokens: Any, mask: Any) -> tuple[Array, Array | None]:
+        """Tokens and mask as arrays, or an error that says what is wrong with them."""
+        if not checks.is_traced(tokens):
+            tokens = np.asarray(tokens)  # before a cast to int32 can wrap an id
+        ids = checks.integers(op, "tokens", tokens)
+        if ids.ndim != 2 or ids.size == 0:
+            raise ValueError(f"{op}: tokens has shape {ids.shape}; expected [B, T], not empty.")
+        if mask is not None:
+            mask = checks.booleans(op, "mask", mask)
+            checks.shape(op, "mask", mask, ids.shape, "the shape of tokens")
+        if not checks.is_traced(mask):
+            real = np.ones(ids.shape, bool) if mask is None else np.asarray(mask)
+            if (longest := real.sum(axis=1).max()) > self.context:
+                raise ValueError(self.past_context(f"{op}: a row of {longest} tokens"))
+            if not checks.is_traced(tokens):
+                self.check_ids(op, "tokens", np.asarray(tokens)[real])
+        return ids, mask
+
+    def check_ids(self, op: str, name: str, ids: Any) -> None:
+        meaning = f"an id from 0 to {self.vocabulary - 1}"
+        checks.within(op, name, ids, lambda i: (i >= 0) & (i < self.vocabulary), meaning)
+
+    def past_context(self, what: str) -> str:
+        return f"{what} is past the model's context of {self.context} (max_position_embeddings)."
+
+    def _check_cache(self, cache: Cache, batch: int) -> None:
+        if not isinstance(cache, Cache) or len(cache.layers) != len(self.layers):
+            raise TypeError("extend: cache must come from this model's init_cache or extend.")
+        checks.shape("extend", "cache.lengths", cache.lengths, (batch,), "the batch of tokens")
+
+    def advance(
+        self,
+        tokens: Int32[Array, "B T"],
+        counts: Int32[Array, " B"] | None = None,
+        cache: Cache | None = None,
+        tap: Tap | None = None,
+    ) -> tuple[Float[Array, "B T hidden"], Any]:
+        """The layers alone, unchecked, on rows whose first `counts` tokens are real."""
+        offsets = None if cache is None else cache.lengths
+        run = Run(tokens.shape[1], offsets, counts, self.precision, self.backend, tap)
+        if (real := run.real) is not None:
+            tokens = jnp.where(real, tokens, 0)
+        x, states = run.site("embed", self.embed(tokens)), []
+        for index, (layer, extras) in enumerate(self.layers_with_inputs(tokens, x)):
+            x, state = layer(x, cache and cache.layers[index], run.in_layer(index), *extras)
+            x = run.in_layer(index).site("residual", x)
+            states.append(state)
+        if cache is None:
+            return x, None
+        lengths = cache.lengths + (run.length if counts is None else counts)
+        return x, Cache(lengths, tuple(states), cache.max_length)
+
+    def layers_with_inputs(self, tokens: Array, x: Array) -> Iterable[tuple[Any, tuple[Array, ...]]]:
+        """A family whose layers take more than the residual stream overrides this."""
+        return ((layer, ()) for layer in self.layers)
+
+    def logits(
+        self, x: Float[Array, "*batch hidden"], tap: Tap | None = None
+    ) -> Float[Array, "*batch vocabulary"]:
+        x = self.norm(x)
+        if self.head is None:
+            logits = ops.linear(x, self.embed.weight[...], out_dtype="float32")
+        else:
+            logits = self.head(x).astype(jnp.float32)
+        logits *= self.logit_scale
+        if self.logit_cap is not None:
+            logits = graphs.logit_softcap(logits, self.logit_cap)
+        return Run(0, None, None, self.precision, self.backend, tap).site("logits", logits)
+
+
+@jax.jit
+def _forward(model: Decoder, tokens: Array, mask: Array | None) -> Array:
+    packing = Packing.of(mask)
+    return model.logits(packing.unpack(model.advance(packing.pack(tokens), packing.counts)[0]))
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _extend(
+    model: Decoder,
+    tokens: Array,
+    cache: Cache,
+    mask: Array | None,
+    limit: int,
+    last_only: bool,
+    check: bool,
+) -> tuple[Array, Cache]:
+    packing = Packing.of(mask)
+    x, cache = model.advance(packing.pack(tokens), packing.counts, cache)
+    if not last_only:
+        x = packing.unpack(x)
+    elif packing.counts is None:
+        x = x[:, -1:]
+    else:
+        x = x[jnp.arange(len(x)), jnp.maximum(packing.counts - 1, 0), None]
+    lengths = cache.lengths
+    if check:
+        fail = functools.partial(_require_room, limit)
+        report = functools.partial(jax.pure_callback, fail, lengths, vmap_method="expand_dims")
+        lengths = lax.cond((lengths > limit).any(), report, lambda lengths: lengths, lengths)
+    x = jnp.where((lengths > limit)[:, None, None], jnp.nan, x)
+    return model.logits(x), dataclasses.replace(cache, lengths=lengths)
+
+
+def _require_room(limit: int, lengths: np.ndarray) -> np.ndarray:
+    if (longest := np.asarray(lengths).max()) > limit:
+        raise ValueError(
+            f"extend: a row would hold {longest} tokens, but the cache's max_length and the "
+            f"model's context allow {limit}. Give init_cache a larger max_length."
+        )
+    return lengths

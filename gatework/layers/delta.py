@@ -1,0 +1,76 @@
+"""The gated delta rule as a mixer."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, DTypeLike, Float
+
+from gatework import graphs, ops
+from gatework.formats import round_to
+from gatework.layers.basic import Linear, RMSNorm, project
+from gatework.layers.convolution import Convolution, History
+from gatework.layers.run import Run
+from gatework.layers.weights import Blank
+
+_UNIT_EPS = 1e-6
+
+
+class DeltaCache(NamedTuple):
+    conv: History
+    state: Float[Array, "B Hv K V"]
+
+
+class GatedDelta(nnx.Module):
+    """`in_proj` gives q, k and v (which pass through `conv`), the output gate, beta, and the step."""
+
+    def __init__(
+        self, hidden: int, keys: tuple[int, int], values: tuple[int, int], width: int, eps: float
+    ) -> None:
+        """`keys` and `values` are (heads, head size)."""
+        self.keys, self.values = keys, values
+        heads, value_width = values[0], values[0] * values[1]
+        self.parts = 2 * keys[0] * keys[1] + value_width, value_width, heads, heads
+        self.in_proj = Linear(hidden, *self.parts)
+        self.conv = Convolution(self.parts[0], width)
+        self.a_log = nnx.Param(Blank((heads,), mean=-2.0, std=1.5), float32=True)
+        self.dt_bias = nnx.Param(Blank((heads,)), float32=True)
+        self.norm = RMSNorm(values[1], eps)
+        self.out = Linear(value_width, hidden)
+
+    def init_cache(self, batch: int, max_length: int, dtype: DTypeLike) -> DeltaCache:
+        state = jnp.zeros((batch, self.values[0], self.keys[1], self.values[1]), jnp.float32)
+        return DeltaCache(self.conv.init_cache(batch, dtype), state)
+
+    def __call__(
+        self, x: Float[Array, "B T hidden"], cache: DeltaCache | None, run: Run
+    ) -> tuple[Float[Array, "B T hidden"], DeltaCache]:
+        tokens, key_width = x.shape[:2], self.keys[0] * self.keys[1]
+        history, state = cache or self.init_cache(len(x), 0, x.dtype)
+        qkv, gate, strength, step = jnp.split(project(self.in_proj, x), np.cumsum(self.parts[:3]), -1)
+        qkv, history = self.conv(qkv, history, run)
+        q, k, v = jnp.split(jax.nn.silu(qkv), [key_width, 2 * key_width], axis=-1)
+        q, k = (_unit(y.reshape(*tokens, *self.keys)).astype(x.dtype) for y in (q, k))
+        v = v.reshape(*tokens, *self.values).astype(x.dtype)
+        g = -jnp.exp(self.a_log[...]) * jax.nn.softplus(step + self.dt_bias[...])
+        beta = jax.nn.sigmoid(strength.astype(jnp.float32))
+        if (real := run.real) is not None:
+            # Padding is finite, so these two zeros leave the state as it is.
+            g, beta = (jnp.where(real[..., None], y, 0) for y in (g, beta))
+
+        if run.length == 1:
+            token = (y[:, 0] for y in (q, k, v, g, beta))
+            out, state = ops.gated_delta_step(*token, state, backend=run.backend)  # type: ignore
+        else:
+            out, state = ops.gated_delta(q, k, v, g, beta, initial_state=state, backend=run.backend)
+        if run.precision.state != "float32":
+            state = round_to(state, run.precision.state)
+        out = graphs.precise_swiglu(gate, self.norm(out).reshape(gate.shape))
+        return project(self.out, out), DeltaCache(history, state)
+
+
+def _unit(x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+    return x * lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + _UNIT_EPS)

@@ -1,0 +1,102 @@
+"""Passes over a model that give something other than its logits."""
+
+import collections
+import fnmatch
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from gatework.layers.decoder import Decoder
+from gatework.layers.padding import Packing
+
+_LOGITS_AT_ONCE = 2**24
+
+
+def log_probs(
+    model: Decoder, tokens: Int[ArrayLike, "B T"], *, mask: Bool[ArrayLike, "B T"] | None = None
+) -> Float[Array, "B T-1"]:
+    """Entry t is the log probability of token t + 1, given the unmasked tokens before it.
+
+    It is 0 where that token is masked, or is its row's first. All logits never exist at once.
+    """
+    return _log_probs(model, *model.checked("log_probs", tokens, mask))
+
+
+@jax.jit
+def _log_probs(model: Decoder, tokens: Array, mask: Array | None) -> Array:
+    packing = Packing.of(mask)
+    tokens = packing.pack(tokens)
+    x = jnp.roll(model.advance(tokens, packing.counts)[0], 1, axis=1)
+
+    @jax.checkpoint
+    def score(position: tuple[Array, Array]) -> Array:
+        x, token = position
+        return jax.nn.log_softmax(model.logits(x)).at[token].get(mode="fill")
+
+    places = jnp.arange(tokens.shape[1])
+    scored = (places > 0) & (True if packing.counts is None else places < packing.counts[:, None])
+    positions = x.reshape(tokens.size, -1), jnp.where(scored, tokens, 0).ravel()
+    at_once = min(max(_LOGITS_AT_ONCE // model.vocabulary, 2), tokens.size)
+    scores = lax.map(score, positions, batch_size=at_once).reshape(tokens.shape)
+    return packing.unpack(jnp.where(scored, scores, 0))[:, 1:]
+
+
+def capture(
+    model: Decoder,
+    tokens: Int[ArrayLike, "B T"],
+    names: str | Iterable[str],
+    *,
+    patch: Mapping[str, Callable[[Any], Any]] | None = None,
+    mask: Bool[ArrayLike, "B T"] | None = None,
+) -> tuple[Float[Array, "B T vocabulary"], dict[str, Any]]:
+    """Gives the logits, and the value at each site that matches a glob in `names`.
+
+    Args:
+        patch: maps globs to functions that replace a site's value. What is captured at a patched
+            site is the replacement.
+    """
+    globs = (names,) if isinstance(names, str) else tuple(names)
+    patches = tuple((patch or {}).items())
+    # A patch may close over arrays or be a new lambda at every call, so it is never cached.
+    run = jax.jit(functools.partial(_capture, globs, patches)) if patches else _cached(globs)
+    logits, values = run(model, *model.checked("capture", tokens, mask))
+    return logits, dict(values)
+
+
+@functools.lru_cache(maxsize=32)
+def _cached(globs: tuple[str, ...]) -> Callable[..., Any]:
+    return jax.jit(functools.partial(_capture, globs, ()))
+
+
+def _capture(
+    globs: tuple[str, ...], patches: Any, model: Decoder, tokens: Array, mask: Array | None
+) -> tuple[Array, Mapping[str, Any]]:
+    packing, sites = Packing.of(mask), []
+    values: dict[str, Any] = collections.OrderedDict()  # jit would sort a plain dict
+
+    def tap(name: str, value: Any) -> Any:
+        sites.append(name)
+        value = packing.unpack(value)
+        for glob, function in patches:
+            if fnmatch.fnmatchcase(name, glob):
+                value = jax.tree.map(functools.partial(_like, name), value, function(value))
+        if any(fnmatch.fnmatchcase(name, glob) for glob in globs):
+            values[name] = value
+        return packing.pack(value)
+
+    logits = model.logits(model.advance(packing.pack(tokens), packing.counts, tap=tap)[0], tap)
+    for glob in *globs, *(glob for glob, _ in patches):
+        if not fnmatch.filter(sites, glob):
+            raise ValueError(f"capture: {glob!r} matches no site. They are {', '.join(sites)}.")
+    return packing.unpack(logits), values
+
+
+def _like(name: str, old: Array, new: ArrayLike) -> Array:
+    if jnp.shape(new) != old.shape:
+        raise ValueError(f"capture: the patch of {name} gave {jnp.shape(new)}, not {old.shape}.")
+    return jnp.asarray(new, old.dtype)

@@ -1,0 +1,25 @@
+"""Rotary position embedding."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int32
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotary:
+    """Turns the pairs (i, i + n) of a head, for n frequencies. The rest of it is unchanged."""
+
+    frequencies: tuple[float, ...] = dataclasses.field(repr=False)
+    gain: float = 1.0
+
+    def __call__(
+        self, x: Float[Array, "B T H D"], positions: Int32[Array, "#B T"]
+    ) -> Float[Array, "B T H D"]:
+        pairs = len(self.frequencies)
+        angles = positions[..., None, None].astype(jnp.float32) * np.float32(self.frequencies)
+        cos, sin = self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
+        first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+        turned = first * cos - second * sin, second * cos + first * sin
+        return jnp.concatenate([*(half.astype(x.dtype) for half in turned), rest], axis=-1)

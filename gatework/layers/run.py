@@ -1,0 +1,50 @@
+"""What the layers need to know about one pass over some tokens."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int32
+
+from gatework.formats import Precision, round_to
+from gatework.ops.backends import Backend
+
+type Tap = Callable[[str, Any], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Each row's real tokens come first and its padding last, so no layer needs a mask."""
+
+    length: int
+    offsets: Int32[Array, " B"] | None  # tokens already in the cache; None with no cache
+    counts: Int32[Array, " B"] | None  # real tokens in each row; None if there is no padding
+    precision: Precision
+    backend: Backend
+    tap: Tap | None = None
+    prefix: str = ""
+    # What an attention layer leaves for the later ones that share its keys and values.
+    shared: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def positions(self) -> Int32[Array, "#B T"]:
+        steps = jnp.arange(self.length)[None]
+        return steps if self.offsets is None else self.offsets[:, None] + steps
+
+    @property
+    def real(self) -> Bool[Array, "B T"] | None:
+        return None if self.counts is None else jnp.arange(self.length) < self.counts[:, None]
+
+    def in_layer(self, index: int) -> "Run":
+        return dataclasses.replace(self, prefix=f"layers.{index}.")
+
+    def site[T](self, name: str, value: T) -> T:
+        """A named point where the policy may round a value and `capture` may see or patch it."""
+        name = self.prefix + name
+        if (format := self.precision.format_at(name)) is not None:
+            value = jax.tree.map(
+                lambda x: round_to(x, format) if jnp.issubdtype(x.dtype, jnp.floating) else x, value
+            )
+        return value if self.tap is None else self.tap(name, value)

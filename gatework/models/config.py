@@ -1,0 +1,90 @@
+"""A `config.json`, read with errors that name the entry."""
+
+import copy
+import json
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from gatework.layers.feed_forward import Gating
+
+_GATINGS: dict[str, Gating] = {
+    "silu": "swiglu",
+    "swish": "swiglu",
+    "gelu_pytorch_tanh": "geglu",
+    "gelu_new": "geglu",
+}
+
+
+class Config(Mapping[str, Any]):
+    """Read-only and hashable, so that it can be a static part of a model."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        self._text = json.dumps(dict(entries), sort_keys=True, default=str)
+        self._entries = json.loads(self._text)
+
+    def __getitem__(self, name: str) -> Any:
+        return copy.deepcopy(self._entries[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __repr__(self) -> str:
+        return f"Config({self._entries})"
+
+    def updated(self, entries: Mapping[str, Any]) -> "Config":
+        return Config({**self._entries, **entries})
+
+    def size(self, name: str, default: int | None = None, minimum: int = 1) -> int:
+        value = default if self.get(name) is None else self[name]
+        if type(value) is not int or value < minimum:
+            raise ValueError(f"config: {name}={value!r} must be an integer, {minimum} or more.")
+        return value
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value: Any = default if self.get(name) is None else self[name]
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise ValueError(f"config: {name}={value!r} must be a positive number.")
+        return float(value)
+
+    def flag(self, name: str) -> bool:
+        return bool(self.choice(name, (True, False, None)))
+
+    def choice(self, name: str, supported: Collection[Any]) -> Any:
+        """An option that changes the arithmetic: any value but these is refused."""
+        if (value := self.get(name)) not in list(supported):
+            options = ", ".join(map(repr, supported))
+            raise ValueError(f"config: {name}={value!r} is not supported; gatework runs {options}.")
+        return value
+
+    def gating(self, name: str = "hidden_act") -> Gating:
+        return _GATINGS[self.choice(name, _GATINGS)]
+
+    def heads(self) -> tuple[int, int, int]:
+        """Query heads, key heads, and their size."""
+        heads = self.size("num_attention_heads")
+        key_heads = self.size("num_key_value_heads", heads)
+        if heads % key_heads:
+            raise ValueError(
+                f"config: num_attention_heads={heads} must be a multiple of "
+                f"num_key_value_heads={key_heads}."
+            )
+        return heads, key_heads, self.size("head_dim", self.size("hidden_size") // heads)
+
+    def experts(self, count_name: str, chosen_name: str) -> tuple[int, int]:
+        count, chosen = self.size(count_name), self.size(chosen_name)
+        if chosen > count:
+            raise ValueError(f"config: {chosen_name}={chosen} is more than {count_name}={count}.")
+        return count, chosen
+
+    def layer_types(self, supported: Collection[str], default: list[str] | None) -> list[str]:
+        kinds, count = self.get("layer_types") or default, self.size("num_hidden_layers")
+        if not isinstance(kinds, list) or len(kinds) != count:
+            raise ValueError(f"config: layer_types must list num_hidden_layers={count} layers.")
+        return [Config({"layer_types": kind}).choice("layer_types", supported) for kind in kinds]

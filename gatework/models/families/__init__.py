@@ -1,0 +1,1 @@
+"""One family a file. Each defines a `FAMILY`, and none imports another."""

@@ -1,0 +1,228 @@
+"""Gemma 4: dense, the E-series (per-layer embeddings, shared keys and values) and MoE."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int32
+
+from gatework import ops
+from gatework.layers import Decoder
+from gatework.layers.attention import Attention
+from gatework.layers.basic import Embedding, Linear, RMSNorm, project
+from gatework.layers.feed_forward import Experts, FeedForward, gated_activation, router_logits
+from gatework.layers.run import Run
+from gatework.layers.weights import Blank, Buffer
+from gatework.models.config import Config
+from gatework.models.family import COMMON_TENSORS, Family
+from gatework.models.rope import rotary
+from gatework.ops.norm import rms_norm
+
+type Stream = Float[Array, "B T hidden"]
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+DEFAULTS = {
+    "vocab_size": 262144,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "sliding_window": 512,
+    "vocab_size_per_layer_input": 262144,
+    "hidden_size_per_layer_input": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+}
+_DEFAULT_ROPE = {
+    SLIDING: {"rope_theta": 1e4},
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
+
+_EXPERT = "experts.{e}"
+TENSORS = COMMON_TENSORS | {
+    "mixer_out_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "ffn_out_norm": "post_feedforward_layernorm",
+    "scale": "layer_scalar",
+    "ffn.shared.gate_up": COMMON_TENSORS["ffn.gate_up"],
+    "ffn.shared.down": COMMON_TENSORS["ffn.down"],
+    "ffn.shared_out_norm": "post_feedforward_layernorm_1",
+    "ffn.experts_norm": "pre_feedforward_layernorm_2",
+    "ffn.experts_out_norm": "post_feedforward_layernorm_2",
+    "ffn.router": "router.proj",
+    "ffn.router_scale": "router.scale",
+    "ffn.expert_scale": "router.per_expert_scale",
+    "ffn.experts.gate_up": (
+        f"experts.gate_up_proj | {_EXPERT}.gate_proj.weight + {_EXPERT}.up_proj.weight"
+    ),
+    "ffn.experts.down": f"experts.down_proj | {_EXPERT}.down_proj.weight",
+    "per_layer.gate": "per_layer_input_gate",
+    "per_layer.out": "per_layer_projection",
+    "per_layer.norm": "post_per_layer_input_norm",
+    "per_layer_embed": "embed_tokens_per_layer",
+    "per_layer_proj": "per_layer_model_projection",
+    "per_layer_norm": "per_layer_projection_norm",
+}
+
+
+class Mixture(nnx.Module):
+    """The dense network beside the experts. They and the router read the stream before its norm."""
+
+    def __init__(self, config: Config, shared: FeedForward, norm: Callable[[], RMSNorm]) -> None:
+        hidden, self.eps = config.size("hidden_size"), config.number("rms_norm_eps")
+        count, self.k = config.experts("num_experts", "top_k_experts")
+        inner = config.size("moe_intermediate_size", config.get("expert_intermediate_size"))
+        self.shared, self.experts = shared, Experts(count, hidden, inner, shared.gating)
+        self.shared_out_norm, self.experts_norm, self.experts_out_norm = norm(), norm(), norm()
+        self.router = Linear(hidden, count, wide=True)
+        self.router_scale = nnx.Param(Blank((hidden,), mean=1.0))
+        self.expert_scale = nnx.Param(Blank((count,), mean=1.0))
+
+    def __call__(self, normed: Stream, x: Stream, run: Run) -> Stream:
+        scaled = rms_norm(x, self.eps) * self.router_scale[...] * x.shape[-1] ** -0.5
+        logits = router_logits(self.router(scaled.astype(x.dtype)), run)
+        routing = ops.route(logits, self.k, expert_scale=self.expert_scale[...], backend=run.backend)
+        routed = self.experts_out_norm(self.experts(self.experts_norm(x), routing, run))
+        return self.shared_out_norm(self.shared(normed, run)) + routed
+
+
+class PerLayerInput(nnx.Module):
+    """Gates a layer's own small embedding of the token into the stream."""
+
+    def __init__(self, config: Config, norm: RMSNorm) -> None:
+        hidden, width = config.size("hidden_size"), config.size("hidden_size_per_layer_input")
+        self.gate, self.out, self.norm = Linear(hidden, width), Linear(width, hidden), norm
+        self.gating = config.gating("hidden_activation")
+
+    def __call__(self, x: Stream, embedding: Float[Array, "B T width"], run: Run) -> Stream:
+        activation = gated_activation(self.gating, run.precision.rounding)
+        return self.norm(project(self.out, activation(project(self.gate, x), embedding)))
+
+
+class Layer(nnx.Module):
+    """Each branch has a norm after it as well as before."""
+
+    def __init__(self, config: Config, index: int, kind: str) -> None:
+        hidden, borrows = config.size("hidden_size"), index >= _first_borrower(config)
+        norm = functools.partial(RMSNorm, hidden, config.number("rms_norm_eps"))
+        widening = 2 if borrows and config.flag("use_double_wide_mlp") else 1
+        inner = widening * config.size("intermediate_size")
+        dense = FeedForward(hidden, inner, config.gating("hidden_activation"))
+        self.mixer = _attention(config, kind, borrows)
+        self.ffn = Mixture(config, dense, norm) if config.flag("enable_moe_block") else dense
+        self.mixer_norm, self.mixer_out_norm = norm(), norm()
+        self.ffn_norm, self.ffn_out_norm = norm(), norm()
+        self.per_layer = PerLayerInput(config, norm()) if _per_layer_width(config) else None
+        self.scale = Buffer(Blank((1,), mean=1.0))
+
+    def __call__(self, x: Stream, cache: Any, run: Run, *embedding: Array) -> tuple[Stream, Any]:
+        mixed, cache = self.mixer(self.mixer_norm(x), cache, run)
+        x += run.site("mixer", self.mixer_out_norm(mixed))
+        normed = self.ffn_norm(x)
+        out = self.ffn(normed, x, run) if isinstance(self.ffn, Mixture) else self.ffn(normed, run)
+        x += run.site("ffn", self.ffn_out_norm(out))
+        if self.per_layer:
+            x += self.per_layer(x, embedding[0], run)
+        return x * self.scale[...], cache
+
+
+class Gemma4(Decoder):
+    def __init__(self, config: Config) -> None:
+        hidden, eps = config.size("hidden_size"), config.number("rms_norm_eps")
+        # "vision" concerns image tokens alone.
+        config.choice("use_bidirectional_attention", (None, False, "vision"))
+        config.choice("attn_logit_softcapping", (None,))
+        kinds, capped = _layer_types(config), config.get("final_logit_softcapping") is not None
+        super().__init__(
+            config,
+            [Layer(_for_layer(config, n, kind), n, kind) for n, kind in enumerate(kinds)],
+            RMSNorm(hidden, eps),
+            embed_scale=hidden**0.5,
+            logit_cap=config.number("final_logit_softcapping") if capped else None,
+        )
+        if width := _per_layer_width(config):
+            vocabulary = config.size("vocab_size_per_layer_input", minimum=self.vocabulary)
+            self.per_layer_embed = Embedding(vocabulary, len(kinds) * width, width**0.5)
+            self.per_layer_proj = Linear(hidden, len(kinds) * width)
+            self.per_layer_norm = RMSNorm(width, eps)
+
+    def layers_with_inputs(
+        self, tokens: Int32[Array, "B T"], x: Stream
+    ) -> Iterable[tuple[Any, tuple[Array, ...]]]:
+        if not _per_layer_width(self.config):
+            return super().layers_with_inputs(tokens, x)
+        shape = *tokens.shape, len(self.layers), -1
+        projected = (project(self.per_layer_proj, x) * x.shape[-1] ** -0.5).reshape(shape)
+        both = self.per_layer_norm(projected) + self.per_layer_embed(tokens).reshape(shape)
+        return zip(self.layers, zip(jnp.unstack(both * 0.5**0.5, axis=2)), strict=True)
+
+
+def _per_layer_width(config: Config) -> int:
+    return config.size("hidden_size_per_layer_input", 0, minimum=0)
+
+
+def _first_borrower(config: Config) -> int:
+    """The first layer that uses an earlier one's keys and values."""
+    return config.size("num_hidden_layers") - config.size("num_kv_shared_layers", 0, minimum=0)
+
+
+def _layer_types(config: Config) -> list[str]:
+    default = [SLIDING if (n + 1) % 6 else FULL for n in range(config.size("num_hidden_layers"))]
+    # transformers makes the last layer global, whatever the config says.
+    kinds = [*config.layer_types((SLIDING, FULL), default)[:-1], FULL]
+    if set(kinds) != set(kinds[: max(_first_borrower(config), 0)]):
+        raise ValueError("config: num_kv_shared_layers leaves a kind of layer with nothing to share.")
+    return kinds
+
+
+def _for_layer(config: Config, index: int, kind: str) -> Config:
+    """Current configs list what differs in each layer. Older ones have `global_` entries."""
+    if config.get("per_layer_config") is not None:
+        listed = {int(layer): entries for layer, entries in config["per_layer_config"].items()}
+        for name in listed.get(index, {}):
+            supported = "head_dim", "num_key_value_heads"
+            Config({"per_layer_config": name}).choice("per_layer_config", supported)
+        return config.updated(listed.get(index, {}))
+    if kind == SLIDING:
+        return config
+    key_heads = config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads")
+    key_heads = key_heads or config["num_key_value_heads"]
+    return config.updated({"head_dim": config["global_head_dim"], "num_key_value_heads": key_heads})
+
+
+def _attention(config: Config, kind: str, borrows: bool) -> Attention:
+    heads, eps = config.heads(), config.number("rms_norm_eps")
+    config.choice("rope_scaling", (None,))
+    ropes = config.get("rope_parameters") or _DEFAULT_ROPE
+    if not ropes.get(kind):
+        raise ValueError(f"config: rope_parameters needs an entry for {kind!r}.")
+    keys_as_values = kind == FULL and config.flag("attention_k_eq_v")
+    return Attention(
+        config.size("hidden_size"),
+        heads,
+        rotary(config, heads[2], ropes[kind]),
+        scale=1.0,
+        bias=config.flag("attention_bias"),
+        norm=functools.partial(RMSNorm, eps=eps),
+        window=config.size("sliding_window") if kind == SLIDING else None,
+        projects="q" if borrows else "qk" if keys_as_values else "qkv",
+        kind=kind,
+        value_eps=eps,
+    )
+
+
+def _unused(config: Config) -> str:
+    borrowers = "|".join(map(str, range(_first_borrower(config), config.size("num_hidden_layers"))))
+    towers = r"(vision_tower|audio_tower|embed_vision|embed_audio)\..*"
+    return rf"{towers}|layers\.({borrowers})\.self_attn\.[kv]_(proj|norm)\..*"
+
+
+FAMILY = Family({"gemma4": DEFAULTS}, Gemma4, TENSORS, _unused)

@@ -1,0 +1,56 @@
+"""Granite MoE: a softmax router, and four multipliers."""
+
+import functools
+
+from gatework.layers import Decoder
+from gatework.layers.attention import Attention
+from gatework.layers.basic import RMSNorm
+from gatework.layers.block import Block
+from gatework.layers.feed_forward import Experts, Mixture
+from gatework.models.config import Config
+from gatework.models.family import COMMON_TENSORS, Family
+from gatework.models.rope import rotary
+
+DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e4,
+}
+
+_MOE = "block_sparse_moe"
+TENSORS = COMMON_TENSORS | {
+    "ffn.router": f"{_MOE}.router.layer | {_MOE}.router",
+    "ffn.experts.gate_up": f"{_MOE}.input_linear.weight | {_MOE}.experts.gate_up_proj",
+    "ffn.experts.down": f"{_MOE}.output_linear.weight | {_MOE}.experts.down_proj",
+}
+
+
+def build(config: Config) -> Decoder:
+    hidden, heads = config.size("hidden_size"), config.heads()
+    count, chosen = config.experts("num_local_experts", "num_experts_per_tok")
+    norm = functools.partial(RMSNorm, hidden, config.number("rms_norm_eps"))
+    rope, scale = rotary(config, heads[2]), config.number("attention_multiplier", 1.0)
+
+    def layer() -> Block:
+        mixer = Attention(hidden, heads, rope, scale=scale, bias=config.flag("attention_bias"))
+        experts = Experts(count, hidden, config.size("intermediate_size"), config.gating())
+        return Block(mixer, Mixture(experts, chosen), norm, config.number("residual_multiplier", 1.0))
+
+    return Decoder(
+        config,
+        [layer() for _ in range(config.size("num_hidden_layers"))],
+        norm(),
+        embed_scale=config.number("embedding_multiplier", 1.0),
+        logit_scale=1 / config.number("logits_scaling", 1.0),
+    )
+
+
+FAMILY = Family({"granitemoe": DEFAULTS}, build, TENSORS)

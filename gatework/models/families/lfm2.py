@@ -1,0 +1,113 @@
+"""LFM2 and LFM2-MoE: short gated convolutions, and a sigmoid router with a selection bias."""
+
+import functools
+import math
+
+from gatework.layers import Decoder
+from gatework.layers.attention import Attention
+from gatework.layers.basic import RMSNorm
+from gatework.layers.block import Block
+from gatework.layers.convolution import GatedConvolution
+from gatework.layers.feed_forward import Experts, FeedForward, Mixture
+from gatework.models.config import Config
+from gatework.models.family import COMMON_TENSORS, Family
+from gatework.models.rope import rotary
+
+_SHARED_DEFAULTS = {
+    "vocab_size": 65536,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "conv_L_cache": 3,
+    "max_position_embeddings": 128000,
+    "norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
+DENSE_DEFAULTS = _SHARED_DEFAULTS | {
+    "hidden_size": 2560,
+    "intermediate_size": 12288,
+    "block_auto_adjust_ff_dim": True,
+    "block_ffn_dim_multiplier": 1.0,
+    "block_multiple_of": 256,
+}
+MOE_DEFAULTS = _SHARED_DEFAULTS | {
+    "hidden_size": 2048,
+    "intermediate_size": 7168,
+    "moe_intermediate_size": 1792,
+    "num_dense_layers": 2,
+    "num_experts": 32,
+    "num_experts_per_tok": 4,
+    "use_expert_bias": True,
+    "norm_topk_prob": True,
+}
+
+_EXPERTS, _EXPERT = "feed_forward.experts", "feed_forward.experts.{e}"
+TENSORS = COMMON_TENSORS | {
+    "norm": "embedding_norm",
+    "mixer_norm": "operator_norm",
+    "mixer.q_norm": "self_attn.q_layernorm",
+    "mixer.k_norm": "self_attn.k_layernorm",
+    "mixer.in_proj": "conv.in_proj",
+    "mixer.conv": "conv.conv",
+    "mixer.out": "conv.out_proj | self_attn.out_proj",
+    "ffn_norm": "ffn_norm",
+    "ffn.gate_up": "feed_forward.w1 + feed_forward.w3",
+    "ffn.down": "feed_forward.w2",
+    "ffn.router": "feed_forward.gate",
+    "ffn.selection_bias": "feed_forward.expert_bias",
+    "ffn.experts.gate_up": f"{_EXPERTS}.gate_up_proj | {_EXPERT}.w1.weight + {_EXPERT}.w3.weight",
+    "ffn.experts.down": f"{_EXPERTS}.down_proj | {_EXPERT}.w2.weight",
+}
+
+
+def build(config: Config) -> Decoder:
+    hidden, heads = config.size("hidden_size"), config.heads()
+    norm = functools.partial(RMSNorm, eps=config.number("norm_eps"))
+    rope, layers = rotary(config, heads[2]), range(config.size("num_hidden_layers"))
+    config.choice("block_use_swiglu", (None, True))
+
+    def layer(index: int, kind: str) -> Block:
+        mixer: GatedConvolution | Attention
+        if kind == "conv":
+            mixer = GatedConvolution(hidden, config.size("conv_L_cache"), config.flag("conv_bias"))
+        else:
+            mixer = Attention(hidden, heads, rope, norm=norm)
+        return Block(mixer, _feed_forward(config, index), lambda: norm(hidden))
+
+    attending = layers if config.get("full_attn_idxs") is None else config["full_attn_idxs"]
+    default = ["full_attention" if n in attending else "conv" for n in layers]
+    kinds = config.layer_types(("conv", "full_attention"), default)
+    return Decoder(config, map(layer, layers, kinds), norm(hidden))
+
+
+def _feed_forward(config: Config, index: int) -> FeedForward | Mixture:
+    hidden = config.size("hidden_size")
+    if config["model_type"] == "lfm2":
+        return FeedForward(hidden, _dense_width(config), "swiglu")
+    if index < config.size("num_dense_layers", minimum=0):
+        return FeedForward(hidden, config.size("intermediate_size"), "swiglu")
+    count, chosen = config.experts("num_experts", "num_experts_per_tok")
+    return Mixture(
+        Experts(count, hidden, config.size("moe_intermediate_size"), "swiglu"),
+        chosen,
+        selection_bias=config.flag("use_expert_bias"),
+        score="sigmoid",
+        normalize=config.flag("norm_topk_prob"),
+        eps=1e-6,
+        scale=config.number("routed_scaling_factor", 1.0),
+    )
+
+
+def _dense_width(config: Config) -> int:
+    width = config.size("block_ff_dim", config.size("intermediate_size"))
+    if not config.flag("block_auto_adjust_ff_dim"):
+        return width
+    width = 2 * width // 3
+    if config["block_ffn_dim_multiplier"] is None:
+        return width
+    multiple = config.size("block_multiple_of")
+    return multiple * math.ceil(int(config.number("block_ffn_dim_multiplier") * width) / multiple)
+
+
+FAMILY = Family({"lfm2": DENSE_DEFAULTS, "lfm2_moe": MOE_DEFAULTS}, build, TENSORS)

@@ -1,0 +1,116 @@
+"""Qwen3.5, dense and MoE: gated delta layers between layers of gated attention."""
+
+import functools
+
+from gatework.layers import Decoder
+from gatework.layers.attention import Attention
+from gatework.layers.basic import RMSNorm
+from gatework.layers.block import Block
+from gatework.layers.delta import GatedDelta
+from gatework.layers.feed_forward import Experts, FeedForward, Mixture
+from gatework.models.config import Config
+from gatework.models.family import COMMON_TENSORS, Family
+from gatework.models.rope import rotary
+
+DENSE_DEFAULTS = {
+    "vocab_size": 248320,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "hidden_act": "silu",
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.25,
+}
+MOE_DEFAULTS = DENSE_DEFAULTS | {
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+
+_EXPERT = "mlp.experts.{e}"
+TENSORS = COMMON_TENSORS | {
+    "mixer.in_proj": " + ".join(f"linear_attn.in_proj_{part}" for part in ("qkv", "z", "b", "a")),
+    "mixer.conv": "linear_attn.conv1d",
+    "mixer.a_log": "linear_attn.A_log",
+    "mixer.dt_bias": "linear_attn.dt_bias",
+    "mixer.norm": "linear_attn.norm",
+    "mixer.out": "linear_attn.out_proj | self_attn.o_proj",
+    "ffn.router": "mlp.gate",
+    "ffn.experts.gate_up": (
+        f"mlp.experts.gate_up_proj | {_EXPERT}.gate_proj.weight + {_EXPERT}.up_proj.weight"
+    ),
+    "ffn.experts.down": f"mlp.experts.down_proj | {_EXPERT}.down_proj.weight",
+    "ffn.shared.gate_up": "mlp.shared_expert.gate_proj + mlp.shared_expert.up_proj",
+    "ffn.shared.down": "mlp.shared_expert.down_proj",
+    "ffn.shared_gate": "mlp.shared_expert_gate",
+}
+
+
+def build(config: Config) -> Decoder:
+    hidden, heads, eps = config.size("hidden_size"), config.heads(), config.number("rms_norm_eps")
+    norm = functools.partial(RMSNorm, eps=eps, offset=1.0)
+    # For text the three axes of the multimodal rope hold the same position, so it is plain rope.
+    rope = rotary(config, heads[2], partial=True)
+    config.choice("hidden_act", ("silu", "swish"))
+    config.choice("attn_output_gate", (None, True))
+
+    def layer(kind: str) -> Block:
+        mixer: GatedDelta | Attention
+        if kind == "linear_attention":
+            mixer = _delta(config)
+        else:
+            bias = config.flag("attention_bias")
+            mixer = Attention(hidden, heads, rope, bias=bias, norm=norm, gated=True)
+        return Block(mixer, _feed_forward(config), lambda: norm(hidden))
+
+    interval = config.size("full_attention_interval")
+    default = [
+        "linear_attention" if (n + 1) % interval else "full_attention"
+        for n in range(config.size("num_hidden_layers"))
+    ]
+    kinds = config.layer_types(("linear_attention", "full_attention"), default)
+    return Decoder(config, map(layer, kinds), norm(hidden))
+
+
+def _delta(config: Config) -> GatedDelta:
+    keys = config.size("linear_num_key_heads"), config.size("linear_key_head_dim")
+    values = config.size("linear_num_value_heads"), config.size("linear_value_head_dim")
+    if values[0] % keys[0]:
+        raise ValueError("config: linear_num_value_heads must be a multiple of linear_num_key_heads.")
+    width, eps = config.size("linear_conv_kernel_dim"), config.number("rms_norm_eps")
+    return GatedDelta(config.size("hidden_size"), keys, values, width, eps)
+
+
+def _feed_forward(config: Config) -> FeedForward | Mixture:
+    hidden = config.size("hidden_size")
+    if config["model_type"] == "qwen3_5":
+        return FeedForward(hidden, config.size("intermediate_size"), "swiglu")
+    config.choice("norm_topk_prob", (None, True))
+    config.choice("mlp_only_layers", (None, []))
+    count, chosen = config.experts("num_experts", "num_experts_per_tok")
+    experts = Experts(count, hidden, config.size("moe_intermediate_size"), "swiglu")
+    shared = FeedForward(hidden, config.size("shared_expert_intermediate_size"), "swiglu")
+    return Mixture(experts, chosen, shared=shared)
+
+
+FAMILY = Family(
+    {"qwen3_5": DENSE_DEFAULTS, "qwen3_5_moe": MOE_DEFAULTS},
+    build,
+    TENSORS,
+    unused=lambda config: r"(mtp|visual)\..*",
+)

@@ -1,0 +1,43 @@
+"""What a family tells the rest of the library."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gatework.layers import Decoder
+from gatework.models.config import Config
+
+type Tensors = Mapping[str, str]
+
+# The names that most Hugging Face checkpoints use.
+COMMON_TENSORS = {
+    "embed": "embed_tokens",
+    "norm": "norm",
+    "head": "lm_head",
+    "mixer_norm": "input_layernorm",
+    "mixer.qkv": "self_attn.q_proj + self_attn.k_proj + self_attn.v_proj",
+    "mixer.out": "self_attn.o_proj",
+    "mixer.q_norm": "self_attn.q_norm",
+    "mixer.k_norm": "self_attn.k_norm",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn.gate_up": "mlp.gate_proj + mlp.up_proj",
+    "ffn.down": "mlp.down_proj",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """
+    Attributes:
+        defaults: for each `model_type`, what transformers assumes for an entry left out.
+        build: makes the model, with blank weights.
+        tensors: a checkpoint's names for each module or weight, both without `layers.N.`.
+            "a + b" joins tensors along the output axis, "a | b" gives alternatives, and "{e}"
+            stands for each expert.
+        unused: a pattern for the tensors that checkpoints hold and text generation does not need.
+    """
+
+    defaults: Mapping[str, Mapping[str, Any]]
+    build: Callable[[Config], Decoder]
+    tensors: Tensors
+    unused: Callable[[Config], str] = lambda config: r".*\.rotary_emb\.inv_freq"

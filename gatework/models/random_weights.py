@@ -1,0 +1,53 @@
+"""Models with random weights."""
+
+import functools
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, DTypeLike
+
+from gatework.formats import Precision
+from gatework.layers import Decoder
+from gatework.layers.settings import configure, model_dtype
+from gatework.layers.weights import named_weights, stays_float32
+from gatework.models.presets import PRESETS
+from gatework.models.registry import resolve
+from gatework.ops.backends import Backend
+
+
+def from_config(
+    config: str | Mapping[str, Any],
+    *,
+    seed: int = 0,
+    dtype: DTypeLike = "bfloat16",
+    precision: Precision | None = None,
+    backend: Backend = "auto",
+) -> Decoder:
+    """A model with random weights, from a dict in `config.json` form or the name of a preset."""
+    if not isinstance(config, Mapping):
+        if config not in PRESETS:
+            raise ValueError(f"config={config!r} is not a dict or a preset: {', '.join(PRESETS)}.")
+        config = PRESETS[config]
+    family, resolved = resolve(config)
+    model, dtype, key = family.build(resolved), model_dtype(dtype), jax.random.key(seed)
+    configure(model, precision, backend)
+    for path, weight in named_weights(model):
+        blank, stored = weight.get_value(), np.dtype("float32") if stays_float32(weight) else dtype
+        if blank.std:
+            stream = np.uint32(zlib.crc32(path.encode()))
+            weight.set_value(_normal(key, stream, blank.mean, blank.std, blank.shape, stored))
+        else:
+            weight.set_value(jax.device_put(np.full(blank.shape, blank.mean, stored)))
+    return model
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _normal(
+    key: Array, stream: Array, mean: float, std: float, shape: tuple[int, ...], dtype: np.dtype
+) -> Array:
+    draws = jax.random.normal(jax.random.fold_in(key, stream), shape, jnp.float32)
+    return (mean + std * draws).astype(dtype)
