@@ -16,7 +16,9 @@ REPEATS = 10
 
 def kernel_time(function, *arguments):
     """The results, and the median over runs of the summed kernel time in microseconds."""
-    results, times = profiler.Cupti(finalize=False).measure(function, iterations=REPEATS)(*arguments)
+    results, times = profiler.Cupti(finalize=False).measure(function, iterations=REPEATS)(
+        *arguments
+    )
     return results, 1000 * statistics.median(times)
 
 

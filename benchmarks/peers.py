@@ -28,7 +28,9 @@ def kernel_time(function, *arguments):
 def fla(work, q, k, v, g, beta, state):
     from fla.ops import gated_delta_rule as rules
 
-    rule = rules.chunk_gated_delta_rule if work.length > 1 else rules.fused_recurrent_gated_delta_rule
+    rule = (
+        rules.chunk_gated_delta_rule if work.length > 1 else rules.fused_recurrent_gated_delta_rule
+    )
     return rule(q, k, v, g=g, beta=beta, initial_state=state, output_final_state=True)
 
 
@@ -78,7 +80,10 @@ def main():
             results, time = kernel_time(peer, work, *map(on_gpu, inputs))
             check = work.error_of_own_draw if peer is flashinfer_sample else work.error
             error = float(check(inputs, [x.float().cpu().numpy() for x in results]))
-            print(json.dumps({"work": work.name, "by": name, "time": time, "error": error}), flush=True)
+            print(
+                json.dumps({"work": work.name, "by": name, "time": time, "error": error}),
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -37,7 +37,9 @@ def generate(
     Sampling defaults come from the model's generation_config.json.
     """
     if raw and system is not None:
-        raise typer.BadParameter("it needs the chat template, which --raw skips.", param_hint="--system")
+        raise typer.BadParameter(
+            "it needs the chat template, which --raw skips.", param_hint="--system"
+        )
     messages = [] if system is None else [{"role": "system", "content": system}]
     messages.append({"role": "user", "content": prompt})
     loading: dict[str, Any] = {"dtype": dtype, "backend": backend, "revision": revision}

@@ -1,13 +1,18 @@
 import contextlib
 import os
 
-import jax
 import pytest
+
+# On a GPU, tuning the products of tiny tests would take most of the time.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
 
 # Tests neither read nor fill the user's cache of compiled programs.
 jax.config.update("jax_enable_compilation_cache", "JAX_COMPILATION_CACHE_DIR" in os.environ)
 
-from gatework.ops.backends import why_not_hopper  # noqa: E402
+from gatework.ops.backends import why_not_hopper
 
 ON_HOPPER = why_not_hopper() is None
 race_verdicts = []

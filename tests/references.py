@@ -40,7 +40,9 @@ def allowed_tokens(row, uniform, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0,
     weights = np.exp((row[order] - row[order[0]]) / temperature)
     running = np.cumsum(weights)
     margin, last = slack * running[-1], np.count_nonzero(weights >= min_p) - 1
-    ends = np.minimum(np.searchsorted(running, top_p * running[-1] + np.array([-margin, margin])), last)
+    ends = np.minimum(
+        np.searchsorted(running, top_p * running[-1] + np.array([-margin, margin])), last
+    )
     first, final = np.searchsorted(running, uniform * running[ends] + np.array([-margin, margin]))
     return set(order[first : min(final, ends[1]) + 1].tolist())
 
@@ -90,7 +92,9 @@ def experts(x, indices, weights, gate_up, down):
     x, out = f64(x), np.zeros(np.shape(x))
     for place in np.ndindex(np.shape(indices)):
         gate, up = np.split(f64(gate_up[indices[place]]) @ x[place[:-1]], 2)
-        out[place[:-1]] += weights[place] * (f64(down[indices[place]]) @ (gate * sigmoid(gate) * up))
+        out[place[:-1]] += weights[place] * (
+            f64(down[indices[place]]) @ (gate * sigmoid(gate) * up)
+        )
     return out
 
 
@@ -98,7 +102,9 @@ def attention(q, k, v, offsets, scale, window=None):
     groups = q.shape[2] // k.shape[2]
     q, k, v = f64(q), np.repeat(f64(k), groups, axis=2), np.repeat(f64(v), groups, axis=2)
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    age = np.reshape(offsets, (-1, 1, 1, 1)) + np.arange(q.shape[2])[:, None] - np.arange(k.shape[2])
+    age = (
+        np.reshape(offsets, (-1, 1, 1, 1)) + np.arange(q.shape[2])[:, None] - np.arange(k.shape[2])
+    )
     scores = np.where((age >= 0) & (age < (window or np.inf)), scale * q @ k.mT, -np.inf)
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
     return (weights / weights.sum(axis=-1, keepdims=True) @ v).swapaxes(1, 2)

@@ -84,7 +84,9 @@ def test_large_inputs_and_gradients(rounding):
     assert slope(graphs.geglu, gate).tolist() == [0, 1]
     assert slope(graphs.geglu, np.array([-1e30, 1e30], bf16)).tolist() == [0, 1]
     assert slope(graphs.swiglu, np.float16([-7])).item() == pytest.approx(-5.46e-3, rel=2e-3)
-    np.testing.assert_allclose(f64(slope(graphs.swiglu, np.array([-90, 90], bf16))), [0, 1], atol=1e-30)
+    np.testing.assert_allclose(
+        f64(slope(graphs.swiglu, np.array([-90, 90], bf16))), [0, 1], atol=1e-30
+    )
     subnormal = graphs.swiglu(np.float16(-10), np.float16(1), rounding=rounding)
     assert float(subnormal) == pytest.approx(-4.53e-4, rel=4e-3)
 
@@ -109,7 +111,9 @@ def test_dtypes():
 
 def test_affine_router():
     rng = np.random.default_rng(0)
-    x, scale, weight = (rng.standard_normal(shape).astype(bf16) for shape in ((5, 64), 64, (16, 64)))
+    x, scale, weight = (
+        rng.standard_normal(shape).astype(bf16) for shape in ((5, 64), 64, (16, 64))
+    )
     scale, gains = scale / bf16(8), rng.random(16, np.float32)
     normalized = f64(x) / np.sqrt((f64(x) ** 2).mean(axis=1, keepdims=True) + 1e-6) * f64(scale)
     logits = (f64(normalized.astype(bf16)) @ f64(weight).T).astype(bf16)

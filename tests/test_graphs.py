@@ -73,7 +73,9 @@ def test_export_serves_other_sizes(tmp_path):
     loaded = graphs.load(tmp_path / "swiglu")
     for shape in (1, 1), (5, 3):
         gate, x = np.random.default_rng(0).standard_normal((2, *shape)).astype(jnp.bfloat16)
-        np.testing.assert_array_equal(loaded(gate, x), graphs.swiglu(gate, x, rounding="activation"))
+        np.testing.assert_array_equal(
+            loaded(gate, x), graphs.swiglu(gate, x, rounding="activation")
+        )
     assert jax.grad(lambda gate: loaded(gate, example).sum())(0 * example)[0, 0] == 0.5
     (tmp_path / "cut").write_bytes((tmp_path / "swiglu").read_bytes()[:200])
     with pytest.raises(ValueError, match="cut is not a whole exported graph"):

@@ -69,8 +69,10 @@ def _settle_head(config: Config, tensors: dict[str, shards.Tensor]) -> Config:
     """A tied head may be stored under either name or both. If the two differ, it is not tied."""
     if not config.flag("tie_word_embeddings") or _HEAD not in tensors:
         return config
-    if _EMBED in tensors and not np.array_equal(*shards.read([tensors[_EMBED], tensors[_HEAD]])):
-        return config.updated({"tie_word_embeddings": False})
+    if _EMBED in tensors:
+        embed, head = shards.read([tensors[_EMBED], tensors[_HEAD]])
+        if not np.array_equal(embed, head):
+            return config.updated({"tie_word_embeddings": False})
     tensors.setdefault(_EMBED, tensors.pop(_HEAD))
     return config
 
@@ -87,7 +89,9 @@ def _joined(parts: list[shards.Tensor], dtype: np.dtype) -> np.ndarray:
 
 
 def _tokenizer(folder: Path) -> Any:
-    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not any(
+        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+    ):
         return None
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is absent
     from transformers import AutoTokenizer

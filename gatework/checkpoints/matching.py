@@ -37,7 +37,9 @@ def match(
             elif tensor.dtype not in DTYPES:
                 faults.append(f"{tensor.name} has dtype {tensor.dtype}, which is not supported")
         matches.append((weight, [tensors[name] for name, _ in pieces if name in tensors]))
-    faults += [f"{t.name} is unexpected" for name, t in left.items() if not re.fullmatch(unused, name)]
+    faults += [
+        f"{t.name} is unexpected" for name, t in left.items() if not re.fullmatch(unused, name)
+    ]
     if faults:
         more = f"; and {len(faults) - _SHOWN} more" if len(faults) > _SHOWN else ""
         raise ValueError(

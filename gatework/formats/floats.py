@@ -30,7 +30,12 @@ def float_format(format: FormatLike) -> FloatFormat:
         info = ml_dtypes.finfo(dtype)
     except (TypeError, ValueError):
         dtype = None
-    if format is None or dtype is None or not jnp.issubdtype(dtype, jnp.floating) or float(info.min) > 0:
+    if (
+        format is None
+        or dtype is None
+        or not jnp.issubdtype(dtype, jnp.floating)
+        or float(info.min) > 0
+    ):
         raise ValueError(
             f"format={format!r} is not a signed float format. Use a name such as 'bfloat16', "
             "'float16', 'float8_e4m3fn', 'float6_e2m3fn' or 'float4_e2m1fn', or a pair "

@@ -71,7 +71,7 @@ _to_bfloat16.defjvps(lambda tangent, _, __: tangent)
 def _round_bits(x: Array, key: Array | None, target: FloatFormat, saturate: bool) -> Array:
     wide = np.dtype(np.float64 if x.dtype == jnp.float64 else np.float32)
     unsigned, width = np.dtype(f"u{wide.itemsize}").type, 8 * wide.itemsize
-    mantissa, bias = np.finfo(wide).nmant, np.finfo(wide).maxexp - 1
+    mantissa, bias = jnp.finfo(wide).nmant, jnp.finfo(wide).maxexp - 1
 
     def bits_of(value: float) -> np.ndarray:
         return np.array(value, wide).view(unsigned)

@@ -15,6 +15,8 @@ from gatework.ops.backends import default_device
 
 _CPU_PIECES, _ACCELERATOR_PIECES = (16, 64, 256), (64, 512, 4096)
 _TOKENS_IN_A_PIECE = 16384
+# Tuning its own products takes XLA most of its compile time on a GPU, and cuBLAS is as fast.
+_COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
 class Programs(NamedTuple):
@@ -34,7 +36,11 @@ def programs_for(structure: Any) -> Programs:
         return structure.unflatten(weights).advance(tokens, counts, cache)[1]
 
     def decode(
-        weights: list[Array], cache: Cache, last: Int32[Array, " B"], draws: Draws | None, top_k: int
+        weights: list[Array],
+        cache: Cache,
+        last: Int32[Array, " B"],
+        draws: Draws | None,
+        top_k: int,
     ) -> tuple[Int32[Array, " B"], Cache]:
         model = structure.unflatten(weights)
         x, cache = model.advance(last[:, None], None, cache)
@@ -53,10 +59,11 @@ def programs_for(structure: Any) -> Programs:
         )
         return tokens, cache
 
+    jit = functools.partial(jax.jit, compiler_options=_COMPILER_OPTIONS)
     return Programs(
-        jax.jit(start, static_argnums=(1, 2)),
-        jax.jit(prefill, donate_argnums=1),
-        jax.jit(decode, donate_argnums=1, static_argnums=4),
+        jit(start, static_argnums=(1, 2)),
+        jit(prefill, donate_argnums=1),
+        jit(decode, donate_argnums=1, static_argnums=4),
     )
 
 

@@ -38,7 +38,9 @@ class Draws(NamedTuple):
 def resolve(op: str, model: Decoder, batch: int, options: Options) -> tuple[Draws | None, int]:
     """The traced settings, which are None for greedy decoding, and top_k."""
     if unknown := options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"{op}: unknown keyword {min(unknown)!r}; see {list(Options.__annotations__)}.")
+        raise TypeError(
+            f"{op}: unknown keyword {min(unknown)!r}; see {list(Options.__annotations__)}."
+        )
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     stored = {name: value for name, value in model.generation_config.items() if value is not None}
     for name, neutral in _NOT_APPLIED.items():
@@ -72,4 +74,6 @@ def _keys(op: str, seed: Any, batch: int) -> UInt32[np.ndarray, "B 2"]:
     else:
         raise ValueError(f"{op}: seed has {len(seed)} entries for {batch} prompts.")
     seeds = [(checks.count(op, "seed", one, minimum=0), row) for one, row in streams]
-    return np.stack([np.random.SeedSequence(one, spawn_key=[row]).generate_state(2) for one, row in seeds])
+    return np.stack(
+        [np.random.SeedSequence(one, spawn_key=[row]).generate_state(2) for one, row in seeds]
+    )

@@ -103,7 +103,9 @@ def generate(
     """
     single = _is_one_prompt(prompt)
     prompts: Any = [prompt] if single else prompt
-    decoding = TextDecoding("generate", model, tokenizer, prompts, stop, eos, chat_options, **options)
+    decoding = TextDecoding(
+        "generate", model, tokenizer, prompts, stop, eos, chat_options, **options
+    )
     for _ in decoding:
         pass
     return decoding.results()[0] if single else decoding.results()
@@ -122,13 +124,15 @@ def stream(
     """Gives the text of `generate` for one prompt, piece by piece."""
     if not _is_one_prompt(prompt):
         raise TypeError("stream: prompt must be one string or one chat; generate takes a batch.")
-    decoding = TextDecoding("stream", model, tokenizer, [prompt], stop, eos, chat_options, **options)
+    decoding = TextDecoding(
+        "stream", model, tokenizer, [prompt], stop, eos, chat_options, **options
+    )
     return (text for _, text in decoding if text)
 
 
 def _is_chat(prompt: object) -> bool:
-    listed = isinstance(prompt, list | tuple) and prompt
-    return bool(listed) and all(isinstance(message, Mapping) for message in listed)
+    messages = prompt if isinstance(prompt, list | tuple) else ()
+    return bool(messages) and all(isinstance(message, Mapping) for message in messages)
 
 
 def _is_one_prompt(prompt: object) -> bool:
@@ -150,4 +154,6 @@ def _encode(op: str, tokenizer: Any, prompt: Any, chat_options: Mapping[str, Any
         raise ValueError(f"{op}: the tokenizer has no chat template; pass a string (or --raw).")
     options = {"add_generation_prompt": True, **chat_options, "tokenize": False}
     # The template writes every special token itself.
-    return tokenizer.encode(tokenizer.apply_chat_template(list(prompt), **options), add_special_tokens=False)
+    return tokenizer.encode(
+        tokenizer.apply_chat_template(list(prompt), **options), add_special_tokens=False
+    )

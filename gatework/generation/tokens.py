@@ -56,7 +56,9 @@ class Decoding:
     def _steps(self, requested: int | None) -> int:
         room = self.model.context - self.longest
         if requested is None:
-            return min(self.model.generation_config.get("max_new_tokens") or _DEFAULT_NEW_TOKENS, room)
+            return min(
+                self.model.generation_config.get("max_new_tokens") or _DEFAULT_NEW_TOKENS, room
+            )
         if checks.count(self.op, "max_new_tokens", requested, minimum=0) > room:
             what = f"{self.op}: max_new_tokens={requested} after a prompt of {self.longest} tokens"
             raise ValueError(f"{self.model.past_context(what)} Ask for {room} or fewer.")
@@ -68,7 +70,7 @@ class Decoding:
         programs, batch = programs_for(structure), len(self.prompts)
         capacity = capacity_for(batch, self.longest + self.steps, self.model.context)
         # A prompt's last token is the first decode step, so prefill needs no head and no sampler.
-        last, draws = np.int32([prompt[-1] for prompt in self.prompts]), self.draws
+        last, draws = np.array([prompt[-1] for prompt in self.prompts], np.int32), self.draws
         cache = programs.start(weights, batch, capacity)
         if weights[0].committed:
             # jit compiles again for an argument that was loose and is now tied to a device.
@@ -76,8 +78,9 @@ class Decoding:
         last, draws = jax.device_put((last, draws))
         for piece in pieces(batch, self.longest - 1, capacity):
             rows = [prompt[:-1][piece] for prompt in self.prompts]
-            tokens = np.int32([np.pad(row, (0, piece.stop - piece.start - len(row))) for row in rows])
-            cache = programs.prefill(weights, cache, tokens, np.int32([len(row) for row in rows]))
+            size, counts = piece.stop - piece.start, np.array([len(row) for row in rows], np.int32)
+            tokens = np.array([np.pad(row, (0, size - len(row))) for row in rows], np.int32)
+            cache = programs.prefill(weights, cache, tokens, counts)
 
         last, cache = programs.decode(weights, cache, last, draws, self.top_k)
         for step in range(self.steps):

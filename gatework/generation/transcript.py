@@ -50,4 +50,6 @@ class Transcript:
 
     def _decode(self, end: int) -> str:
         ids = self.tokens[self._context : end]
-        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self._tokenizer.decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )

@@ -130,7 +130,9 @@ def _unrounded(kind: Kind, gate: Array, x: Array) -> Array:
 def _stepwise(kind: Kind, gate: Array, dtype: np.dtype) -> Array:
     rounded: Callable[[Array], Array] = functools.partial(as_stored, dtype=dtype)
     if kind == "gelu":
-        cubic, scale = (float(np.asarray(value).astype(dtype)) for value in (_GELU_CUBIC, _GELU_SCALE))
+        cubic, scale = (
+            float(np.asarray(value).astype(dtype)) for value in (_GELU_CUBIC, _GELU_SCALE)
+        )
         inner = rounded(gate + rounded(cubic * rounded(gate**3)))
         one_plus_tanh = rounded(1 + rounded(_tanh(rounded(scale * inner))))
         return rounded(rounded(0.5 * gate) * one_plus_tanh)

@@ -7,7 +7,7 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, Protocol, TypedDict, Unpack, overload
 
 import jax
 
@@ -39,7 +39,9 @@ class Graph[**P, R]:
         trace_count: how often the Python body has run for direct calls.
     """
 
-    def __init__(self, body: Callable[P, R], shapeless: bool, shapes: Shapes, **static: Any) -> None:
+    def __init__(
+        self, body: Callable[P, R], shapeless: bool, shapes: Shapes, **static: Any
+    ) -> None:
         functools.update_wrapper(self, body)
         self.trace_count = 0
         self._body, self._shapeless, self._shapes = body, shapeless, shapes
@@ -57,7 +59,9 @@ class Graph[**P, R]:
     def __repr__(self) -> str:
         return f"<{'shapeless ' * self._shapeless}graph {self._name}>"
 
-    def export(self, path: str | os.PathLike[str], *example_args: Any, **example_kwargs: Any) -> None:
+    def export(
+        self, path: str | os.PathLike[str], *example_args: Any, **example_kwargs: Any
+    ) -> None:
         """Writes one file for CPU, CUDA and TPU; if the graph is shapeless, for all sizes.
 
         Static arguments are built in. The file takes the arrays, in the order of the signature.
@@ -145,10 +149,21 @@ class Graph[**P, R]:
         ) from failure
 
 
+class _Options(TypedDict, total=False):
+    shapeless: bool
+    shapes: Shapes
+    static_argnums: int | Sequence[int] | None
+    static_argnames: str | Sequence[str] | None
+
+
+class _Decorator(Protocol):
+    def __call__[**P, R](self, body: Callable[P, R], /) -> Graph[P, R]: ...
+
+
 @overload
-def compiled[**P, R](body: Callable[P, R], /, **options: Any) -> Graph[P, R]: ...
+def compiled[**P, R](body: Callable[P, R], /, **options: Unpack[_Options]) -> Graph[P, R]: ...
 @overload
-def compiled[**P, R](**options: Any) -> Callable[[Callable[P, R]], Graph[P, R]]: ...
+def compiled(**options: Unpack[_Options]) -> _Decorator: ...
 def compiled(
     body: Any = None,
     /,
@@ -169,8 +184,8 @@ def compiled(
     """
     if shapes is not None and not shapeless:
         raise ValueError("compiled: shapes= describes symbolic sizes; add shapeless=True.")
-    static = {"static_argnums": static_argnums, "static_argnames": static_argnames}
-    decorate = functools.partial(Graph, shapeless=shapeless, shapes=shapes, **static)
+    static: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+    decorate: Any = functools.partial(Graph, shapeless=shapeless, shapes=shapes, **static)
     return decorate if body is None else decorate(body)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -15,7 +15,7 @@ class Pattern(NamedTuple):
     shapes: tuple[tuple[str, ...], ...]
     constraints: tuple[str, ...]
 
-    def symbolic_shapes(self) -> list[Shape]:
+    def symbolic_shapes(self) -> list[tuple[Any, ...]]:
         scope = jax.export.SymbolicScope(self.constraints)
         return [tuple(jax.export.symbolic_shape(",".join(s), scope=scope)) for s in self.shapes]
 
@@ -27,7 +27,9 @@ def pattern(shapes: Sequence[Shape], stated: Sequence[str | None], all_sizes: bo
     0 and 1 stay as they are; with `all_sizes`, only a 1 that is broadcast does.
     """
     if len(stated) != len(shapes):
-        raise ValueError(f"shapes has {len(stated)} entries, but the call has {len(shapes)} arrays.")
+        raise ValueError(
+            f"shapes has {len(stated)} entries, but the call has {len(shapes)} arrays."
+        )
     expressions = [_expand(spec, shape) for spec, shape in zip(stated, shapes, strict=True)]
     axes = [
         (array, axis, size, expressions[array][axis])
@@ -59,7 +61,9 @@ def _check_sizes(stated: list[tuple[str, int]], shapes: Sequence[Shape]) -> None
     for text, size in stated:
         multiple = re.fullmatch(r"(\d+)\s*\*\s*\w+", text)
         if sizes.setdefault(text, size) != size or (multiple and size % int(multiple[1])):
-            raise ValueError(f"in shapes {list(shapes)}, an axis of size {size} cannot be {text!r}.")
+            raise ValueError(
+                f"in shapes {list(shapes)}, an axis of size {size} cannot be {text!r}."
+            )
 
 
 def _expand(spec: str | None, shape: Shape) -> list[str]:

@@ -74,7 +74,9 @@ class Attention(nnx.Module):
             new = self._keys_and_values(keys_and_values, run)
             run.shared[self.kind], cache = append(cache, new, run, self.window)
         *visible, window = run.shared[self.kind]
-        out = attention(q, *visible, scale=self.scale, window=window, backend=unless_plain(run.backend))
+        out = attention(
+            q, *visible, scale=self.scale, window=window, backend=unless_plain(run.backend)
+        )
         if self.gated:
             out = graphs.sigmoid_gate(gate, out, rounding=run.precision.rounding)
         return project(self.out, out.reshape(*tokens, -1)), cache

@@ -155,7 +155,9 @@ class Decoder(nnx.Module):
         lengths = cache.lengths + (run.length if counts is None else counts)
         return x, Cache(lengths, tuple(states), cache.max_length)
 
-    def layers_with_inputs(self, tokens: Array, x: Array) -> Iterable[tuple[Any, tuple[Array, ...]]]:
+    def layers_with_inputs(
+        self, tokens: Array, x: Array
+    ) -> Iterable[tuple[Any, tuple[Array, ...]]]:
         """A family whose layers take more than the residual stream overrides this."""
         return ((layer, ()) for layer in self.layers)
 

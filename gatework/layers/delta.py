@@ -25,7 +25,7 @@ class DeltaCache(NamedTuple):
 
 
 class GatedDelta(nnx.Module):
-    """`in_proj` gives q, k and v (which pass through `conv`), the output gate, beta, and the step."""
+    """`in_proj` gives q, k and v (which pass through `conv`), the output gate, beta and dt."""
 
     def __init__(
         self, hidden: int, keys: tuple[int, int], values: tuple[int, int], width: int, eps: float
@@ -50,7 +50,9 @@ class GatedDelta(nnx.Module):
     ) -> tuple[Float[Array, "B T hidden"], DeltaCache]:
         tokens, key_width = x.shape[:2], self.keys[0] * self.keys[1]
         history, state = cache or self.init_cache(len(x), 0, x.dtype)
-        qkv, gate, strength, step = jnp.split(project(self.in_proj, x), np.cumsum(self.parts[:3]), -1)
+        qkv, gate, strength, step = jnp.split(
+            project(self.in_proj, x), np.cumsum(self.parts[:3]), -1
+        )
         qkv, history = self.conv(qkv, history, run)
         q, k, v = jnp.split(jax.nn.silu(qkv), [key_width, 2 * key_width], axis=-1)
         q, k = (_unit(y.reshape(*tokens, *self.keys)).astype(x.dtype) for y in (q, k))
@@ -62,8 +64,8 @@ class GatedDelta(nnx.Module):
             g, beta = (jnp.where(real[..., None], y, 0) for y in (g, beta))
 
         if run.length == 1:
-            token = (y[:, 0] for y in (q, k, v, g, beta))
-            out, state = ops.gated_delta_step(*token, state, backend=run.backend)  # type: ignore
+            q, k, v, g, beta = (y[:, 0] for y in (q, k, v, g, beta))
+            out, state = ops.gated_delta_step(q, k, v, g, beta, state, backend=run.backend)
         else:
             out, state = ops.gated_delta(q, k, v, g, beta, initial_state=state, backend=run.backend)
         if run.precision.state != "float32":

@@ -75,7 +75,9 @@ class Mixture(nnx.Module):
         **routing: Any,
     ) -> None:
         self.router = Linear(experts.hidden, experts.count, wide=True)
-        self.selection_bias = Buffer(Blank((experts.count,)), float32=True) if selection_bias else None
+        self.selection_bias = (
+            Buffer(Blank((experts.count,)), float32=True) if selection_bias else None
+        )
         self.experts, self.shared = experts, shared
         self.shared_gate = Linear(experts.hidden, 1) if shared else None
         self.k, self.routing = k, tuple(routing.items())

@@ -31,7 +31,10 @@ def append(
         return Visible(*new, None, window), None
     batch, slots = cache.keys.shape[:2]
     is_ring = slots == window
-    steps, counts = jnp.arange(run.length), run.length if run.counts is None else run.counts[:, None]
+    steps, counts = (
+        jnp.arange(run.length),
+        run.length if run.counts is None else run.counts[:, None],
+    )
     places = run.positions % slots if is_ring else run.positions
     places = jnp.where((steps < counts) & (steps >= counts - slots), places, slots)
     rows = jnp.arange(batch)[:, None]
@@ -45,7 +48,9 @@ def append(
     # Early queries need entries that the piece has overwritten: line up the old ring, then it.
     held = jnp.minimum(run.offsets, slots)
     from_piece = jnp.arange(slots + run.length) - held[:, None]
-    sources = jnp.where(from_piece < 0, (run.offsets[:, None] + from_piece) % slots, slots + from_piece)
+    sources = jnp.where(
+        from_piece < 0, (run.offsets[:, None] + from_piece) % slots, slots + from_piece
+    )
     keys, values = (
         jnp.concatenate(pair, axis=1).at[rows, sources].get(mode="clip")
         for pair in zip(cache, new, strict=True)

@@ -18,7 +18,7 @@ class Rotary:
         self, x: Float[Array, "B T H D"], positions: Int32[Array, "#B T"]
     ) -> Float[Array, "B T H D"]:
         pairs = len(self.frequencies)
-        angles = positions[..., None, None].astype(jnp.float32) * np.float32(self.frequencies)
+        angles = positions[..., None, None].astype(jnp.float32) * np.array(self.frequencies, "f4")
         cos, sin = self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
         first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
         turned = first * cos - second * sin, second * cos + first * sin

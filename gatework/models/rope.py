@@ -33,7 +33,9 @@ def rotary(
     share = rope.number("partial_rotary_factor", 1.0)
     turned = int(head_size * share)
     if share > 1 or (turned % 2 and kind != "proportional"):
-        raise ValueError(f"config: head_dim x partial_rotary_factor = {turned} must be even, and fit.")
+        raise ValueError(
+            f"config: head_dim x partial_rotary_factor = {turned} must be even, and fit."
+        )
 
     # In float32, as models are trained: at position 100,000 one ulp here is 0.01 radians.
     span = head_size if kind == "proportional" else turned
@@ -68,7 +70,9 @@ def _yarn_share(rope: Config, trained: int, turned: int) -> np.ndarray:
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, turned - 1)
-    return np.clip((np.arange(turned // 2, dtype=np.float32) - first) / (last - first or 1e-3), 0, 1)
+    return np.clip(
+        (np.arange(turned // 2, dtype=np.float32) - first) / (last - first or 1e-3), 0, 1
+    )
 
 
 def _yarn_gain(rope: Config, factor: float) -> float:

@@ -122,8 +122,8 @@ def _cudnn(settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | N
         return attend(q, k, v, mask_type=MaskType.CAUSAL, sliding_window_length=window, **options)
 
     def over_first(counts: Array, **options: Any) -> Any:
-        lengths = {"q_seqlen": jnp.full(batch, length, jnp.int32), "kv_seqlen": counts}
-        return attend(q, k, v, mask_type=MaskType.PADDING, **lengths, **options)
+        options |= {"q_seqlen": jnp.full(batch, length, jnp.int32), "kv_seqlen": counts}
+        return attend(q, k, v, mask_type=MaskType.PADDING, **options)
 
     def rows(x: Array, starts: Array, count: int) -> Array:
         places = starts[:, None] + jnp.arange(count)

@@ -37,7 +37,9 @@ def booleans(op: str, name: str, value: ArrayLike) -> Array:
     return array.astype(bool)
 
 
-def shape(op: str, name: str, array: Array, expected: Sequence[Any], meaning: str) -> None:
+def shape(
+    op: str, name: str, array: Array | np.ndarray, expected: Sequence[Any], meaning: str
+) -> None:
     if array.shape != tuple(expected):
         raise ValueError(
             f"{op}: {name} has shape {array.shape}; expected {meaning} = {tuple(expected)}."

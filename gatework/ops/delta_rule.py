@@ -81,7 +81,7 @@ def chunked(
         new_values = u - dot(w, state)
         return chunk_decay * state + dot(keys_at_end, new_values), (state, new_values)
 
-    per_chunk = u, w, keys_at_end, from_start[..., -1:, :]
+    per_chunk: tuple[Array, ...] = u, w, keys_at_end, from_start[..., -1:, :]
     # Under shard_map the carry must vary over the same devices as the chunks.
     state += jnp.zeros_like(u, shape=())
     state, (states, new_values) = lax.scan(advance, state, per_chunk)

@@ -10,12 +10,12 @@ from jaxtyping import Array, ArrayLike, Float, Int32
 
 from gatework.ops import checks
 from gatework.ops.backends import Backend, dispatch
-from gatework.ops.linear import product
+from gatework.ops.linear import multiply_and_sum, product
 from gatework.ops.route import Routing
 
 type Activation = Callable[[Array, Array], Array]
 
-_LARGEST_TILE = 512
+_FEW_PAIRS, _LARGEST_TILE = 64, 512
 # An accelerator takes many tiles at once, each with a gathered copy of its expert.
 _GATHERED_BYTES = 2**28
 
@@ -44,9 +44,13 @@ def experts(
     checks.shape(op, "gate_up", gate_up, (count, 2 * inner, width), "[E, 2I, D]")
     for name, array in ("routing.indices", indices), ("routing.weights", weights):
         checks.shape(op, name, array, (*x.shape[:-1], weights.shape[-1]), "[..., k]")
-    checks.within(op, "routing.indices", indices, lambda i: (i >= 0) & (i < count), f"below {count}")
+    checks.within(
+        op, "routing.indices", indices, lambda i: (i >= 0) & (i < count), f"below {count}"
+    )
     if not callable(activation):
-        raise TypeError(f"{op}: activation must be a function of (gate, up), such as graphs.swiglu.")
+        raise TypeError(
+            f"{op}: activation must be a function of (gate, up), such as graphs.swiglu."
+        )
     return dispatch(op, backend, (x, indices, weights, gate_up, down), activation, xla=_xla)
 
 
@@ -56,35 +60,65 @@ def _xla(
     if indices.size == 0:
         return jnp.zeros_like(x)
     count, k, width = down.shape[0], indices.shape[-1], x.shape[-1]
-    rows, chosen = x.reshape(-1, width), jnp.clip(indices.ravel(), 0, count - 1)
+    chosen = jnp.clip(indices.reshape(-1, k), 0, count - 1)
+    run = _pair_by_pair if chosen.size <= min(count, _FEW_PAIRS) else _in_tiles
+    outputs = run(activation, x.reshape(-1, width), chosen, gate_up, down)
+    weights = jnp.where((indices >= 0) & (indices < count), weights, jnp.nan)
+    return (
+        (outputs.reshape(*indices.shape, width) * weights[..., None]).sum(axis=-2).astype(x.dtype)
+    )
+
+
+def _pair_by_pair(
+    activation: Activation,
+    rows: Array,
+    chosen: Int32[Array, "tokens k"],
+    gate_up: Array,
+    down: Array,
+) -> Float[Array, "pairs D"]:
+    """For decoding: each (token, expert) pair reads its expert in place."""
+
+    def times(weight: Array, x: Array) -> Array:
+        return multiply_and_sum(x, lambda part: weight.at[chosen.ravel(), :, part].get(mode="clip"))
+
+    inputs = jnp.repeat(rows, chosen.shape[1], axis=0)
+    return times(
+        down, activation(*jnp.split(times(gate_up, inputs).astype(rows.dtype), 2, axis=-1))
+    )
+
+
+def _in_tiles(
+    activation: Activation,
+    rows: Array,
+    chosen: Int32[Array, "tokens k"],
+    gate_up: Array,
+    down: Array,
+) -> Float[Array, "pairs D"]:
+    """For many tokens: pairs are sorted into tiles of rows that share an expert."""
+    count, width = down.shape[:2]
 
     def run_tile(tile: tuple[Float[Array, "rows D"], Int32[Array, ""]]) -> Array:
         inputs, expert = tile
-        gate, up = jnp.split(product(x.dtype, inputs, gate_up[expert]), 2, axis=-1)
+        gate, up = jnp.split(product(rows.dtype, inputs, gate_up[expert]), 2, axis=-1)
         return product(jnp.float32, activation(gate, up), down[expert])
 
     # Half-empty tiles cost arithmetic and small ones cost weight reads: the mean load suits both.
     tile_rows = min(2 ** max(chosen.size // count, 1).bit_length() // 2, _LARGEST_TILE)
-    if tile_rows == 1:
-        slots, tiles = None, (jnp.repeat(rows, k, axis=0)[:, None], chosen)
-    else:
-        slots, tile_experts = _group_by_expert(chosen, count, tile_rows)
-        sources = jnp.zeros(tile_experts.size * tile_rows, jnp.int32)
-        sources = sources.at[slots].set(jnp.arange(chosen.size, dtype=jnp.int32) // k)
-        tiles = rows[sources].reshape(-1, tile_rows, width), tile_experts
-
+    slots, tile_experts = _group_by_expert(chosen.ravel(), count, tile_rows)
+    tokens = jnp.arange(chosen.size, dtype=jnp.int32) // chosen.shape[1]
+    sources = jnp.zeros(tile_experts.size * tile_rows, jnp.int32).at[slots].set(tokens)
     at_once = max(_GATHERED_BYTES // (gate_up.size // count * gate_up.dtype.itemsize), 1)
     outputs = lax.platform_dependent(
-        tiles,
+        (rows[sources].reshape(-1, tile_rows, width), tile_experts),
         cpu=functools.partial(lax.map, run_tile),
         default=functools.partial(_map_in_batches, run_tile, at_once),
-    ).reshape(-1, width)
-    outputs = (outputs if slots is None else outputs[slots]).reshape(*indices.shape, width)
-    weights = jnp.where((indices >= 0) & (indices < count), weights, jnp.nan)
-    return (outputs * weights[..., None]).sum(axis=-2).astype(x.dtype)
+    )
+    return outputs.reshape(-1, width)[slots]
 
 
-def _map_in_batches(run_tile: Callable[..., Array], at_once: int, tiles: tuple[Array, ...]) -> Array:
+def _map_in_batches(
+    run_tile: Callable[..., Array], at_once: int, tiles: tuple[Array, ...]
+) -> Array:
     if len(tiles[0]) <= at_once:
         return jax.vmap(run_tile)(tiles)
     return lax.map(run_tile, tiles, batch_size=at_once)

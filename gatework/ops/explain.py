@@ -38,7 +38,9 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
 
     def call(traced: dict[int, Any]) -> None:
-        args, kwargs = structure.unflatten(traced.get(*item) for item in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(
+            structure, [traced.get(*item) for item in enumerate(leaves)]
+        )
         fn(*args, **kwargs)
 
     return Explanation(_calls(jax.make_jaxpr(call)(arrays).jaxpr))

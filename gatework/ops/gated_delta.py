@@ -155,7 +155,10 @@ def _checked(op: str, arguments: tuple[Any, ...], has_time: bool) -> tuple[Any, 
         raise ValueError(f"{op}: v's {heads} heads must be a multiple of k's {key_heads} heads.")
     checks.shape(op, "g", g, v.shape[:-1], f"[{axes}, Hv]")
     checks.shape(op, "beta", beta, v.shape[:-1], f"[{axes}, Hv]")
-    state_name, state_shape = "initial_state" if has_time else "state", (heads, key_size, value_size)
+    state_name, state_shape = (
+        "initial_state" if has_time else "state",
+        (heads, key_size, value_size),
+    )
     if arguments[5] is None and has_time:
         state = jnp.zeros((*batch, *state_shape), jnp.float32)
     else:

@@ -1,14 +1,18 @@
 """A matrix product with a weight stored [out, in]."""
 
-import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, DTypeLike, Float
 
 from gatework.ops import checks
 from gatework.ops.backends import Backend, dispatch
+
+_SLICES = 8
 
 
 def linear(
@@ -30,25 +34,65 @@ def linear(
 def product(
     dtype: DTypeLike, x: Float[Array, "*batch in"], weight: Float[Array, "out in"]
 ) -> Float[Array, "*batch out"]:
-    dot = functools.partial(_dot, dtype)
     if math.prod(x.shape[:-1]) != 1:
-        return dot(x, weight)
-    # For one row, XLA's CPU dot is about a third as fast as a fused multiply and sum.
-    cpu = functools.partial(_multiply_and_sum, dtype)
-    return lax.platform_dependent(x, weight, cpu=cpu, default=dot)
+        return _dot(x, weight, dtype if dtype == x.dtype == weight.dtype else jnp.float32).astype(
+            dtype
+        )
+    return _one_row(x, weight).astype(dtype)
 
 
-def _dot(dtype: DTypeLike, x: Array, weight: Array) -> Array:
+def multiply_and_sum(
+    x: Float[Array, "*batch in"], columns: Callable[[slice], Float[Array, "*#batch out some"]]
+) -> Float[Array, "*batch out"]:
+    """Each row times its own weight, which is read once and as it is stored.
+
+    Given one row, XLA's dot first copies the whole weight to float32. `columns` gives a range of
+    the weight's columns, so that a gather of experts fuses in too.
+    """
+    width = x.shape[-1]
+
+    def terms(part: slice) -> Array:
+        return x[..., None, part].astype(jnp.float32) * columns(part).astype(jnp.float32)
+
+    def whole() -> Array:
+        return terms(slice(None)).sum(axis=-1)
+
+    def in_slices() -> Array:
+        # On a CPU a plain sum makes that copy as well. Adding slices is one vectorised loop.
+        step = width // _SLICES
+        partial_sums = sum(terms(slice(n * step, (n + 1) * step)) for n in range(_SLICES))
+        return lax.optimization_barrier(partial_sums).sum(axis=-1)
+
+    return whole() if width % _SLICES != 0 else lax.platform_dependent(cpu=in_slices, default=whole)
+
+
+def _dot(x: Array, weight: Array, result: DTypeLike = jnp.float32) -> Array:
     common = jnp.promote_types(x.dtype, weight.dtype)
     return jnp.einsum(
         "...i,oi->...o",
         x.astype(common),
         weight.astype(common),
         precision="highest" if common == jnp.float32 else "default",
-        preferred_element_type=jnp.float32,
-    ).astype(dtype)
+        preferred_element_type=result,
+    )
 
 
-def _multiply_and_sum(dtype: DTypeLike, x: Array, weight: Array) -> Array:
-    sums = (x.reshape(-1).astype(jnp.float32) * weight.astype(jnp.float32)).sum(axis=-1)
-    return sums.reshape(*x.shape[:-1], weight.shape[0]).astype(dtype)
+# Under vmap or a derivative, one row is many again, and a dot is the better form.
+@jax.custom_batching.custom_vmap
+def _unbatched_row(x: Array, weight: Array) -> Array:
+    return multiply_and_sum(x, lambda part: weight[:, part])
+
+
+@_unbatched_row.def_vmap
+def _many_rows(_: int, batched: list[bool], x: Array, weight: Array) -> tuple[Array, bool]:
+    return jax.vmap(_dot, tuple(0 if mapped else None for mapped in batched))(x, weight), True
+
+
+@jax.custom_jvp
+def _one_row(x: Array, weight: Array) -> Array:
+    return _unbatched_row(x, weight)
+
+
+@_one_row.defjvp
+def _derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return jax.jvp(_dot, primals, tangents)

@@ -104,7 +104,9 @@ def _draws(key: PRNGKeyArray, batch: tuple[int, ...]) -> Float[Array, "*batch"]:
     if not key.ndim:
         return jax.random.uniform(key, batch, jnp.float32)
     checks.shape("sample", "key", key, batch, "one key, or one for each row")
-    return jax.vmap(lambda key: jax.random.uniform(key, (), jnp.float32))(key.ravel()).reshape(batch)
+    return jax.vmap(lambda key: jax.random.uniform(key, (), jnp.float32))(key.ravel()).reshape(
+        batch
+    )
 
 
 def _choose(
@@ -138,7 +140,9 @@ def _choose(
     settings = _Settings(top_k, not _is_all(values[2], 1), _is_all(values[1], 0))
     arrays = lax.stop_gradient(logits), labels, *per_row
     drawback = "temperature 0 needs only an argmax" if settings.greedy else None
-    return dispatch(op, backend, arrays, settings, xla=_xla, gpu=_gpu, limit=limit, drawback=drawback)
+    return dispatch(
+        op, backend, arrays, settings, xla=_xla, gpu=_gpu, limit=limit, drawback=drawback
+    )
 
 
 def _in_range(values: tuple[Array, ...]) -> Array:

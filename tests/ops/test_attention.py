@@ -34,5 +34,7 @@ def test_matches_float64(dtype, bar, length, keys, offsets, window):
 def test_a_long_prompt_holds_no_square_matrix(size):
     length = 32768
     x = jax.ShapeDtypeStruct((1, length, 1, size), jnp.bfloat16)
-    program = jax.jit(functools.partial(attention, offsets=None, scale=1.0)).lower(x, x, x).compile()
+    program = (
+        jax.jit(functools.partial(attention, offsets=None, scale=1.0)).lower(x, x, x).compile()
+    )
     assert program.memory_analysis().temp_size_in_bytes < length**2 / 3

@@ -46,7 +46,12 @@ def test_explain_lists_each_call_with_its_reason():
     inner = jax.jit(lambda x: ops.route(x, 2, backend="xla"))
 
     def program(logits, k):
-        return inner(logits), inner(logits), ops.route(logits, k, backend="gpu"), ops.route(logits, k)
+        return (
+            inner(logits),
+            inner(logits),
+            ops.route(logits, k, backend="gpu"),
+            ops.route(logits, k),
+        )
 
     calls = explain(program, spec(4, 8), 2)
     assert [call.op for call in calls] == ["route"] * 4
@@ -90,4 +95,6 @@ def test_the_suite_notices_a_race():
         out_ref[0] = jax.lax.axis_index("group")
 
     with pytest.raises(AssertionError, match="has a race"), kernels_runnable():
-        plgpu.kernel(both_write, out_type=spec(1, dtype=jnp.int32), num_threads=2, thread_name="group")()
+        plgpu.kernel(
+            both_write, out_type=spec(1, dtype=jnp.int32), num_threads=2, thread_name="group"
+        )()

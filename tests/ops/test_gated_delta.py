@@ -99,7 +99,9 @@ def test_shared_keys_and_vmap(backend, dtype):
     q, k, v, g, beta = inputs(dtype, 2, 5, 1, 1, 8, 8)
     expected = references.gated_delta(q[:1], k[:1], v, g, beta)[0]
     shared = ops.gated_delta(q[:1], k[:1], v, g, beta, backend=backend)[0]
-    mapped = jax.vmap(functools.partial(ops.gated_delta, q[0], k[0], backend=backend))(v, g, beta)[0]
+    mapped = jax.vmap(functools.partial(ops.gated_delta, q[0], k[0], backend=backend))(v, g, beta)[
+        0
+    ]
     assert max(relative_error(shared, expected), relative_error(mapped, expected)) < BAR[dtype]
 
 

@@ -16,12 +16,17 @@ swiglu = functools.partial(graphs.swiglu, rounding="once")
 @pytest.mark.parametrize("batch", [(), (1, 1), (50,), (0,)])
 @pytest.mark.parametrize(
     ("dtype", "stored"),
-    [("float32", "float32"), ("bfloat16", "bfloat16"), ("float16", "bfloat16"), ("float32", "float16")],
+    [
+        ("float32", "float32"),
+        ("bfloat16", "bfloat16"),
+        ("float16", "bfloat16"),
+        ("float32", "float16"),
+    ],
 )
 def test_linear(batch, dtype, stored):
     rng = np.random.default_rng(0)
-    x = jnp.asarray(rng.standard_normal((*batch, 67)), dtype)
-    weight = jnp.asarray(rng.standard_normal((33, 67)), stored)
+    x = jnp.asarray(rng.standard_normal((*batch, 72)), dtype)
+    weight = jnp.asarray(rng.standard_normal((33, 72)), stored)
     assert ops.linear(x, weight).dtype == dtype
     wide = ops.linear(x, weight, out_dtype="float32")
     np.testing.assert_allclose(wide, f64(x) @ f64(weight).T, atol=2e-5)
@@ -38,6 +43,23 @@ def test_float32_is_not_tf32():
     assert (ops.linear(jnp.full((64, 64), 1 + 2**-12), jnp.ones((64, 64))) == 64.015625).all()
 
 
+@pytest.mark.parametrize("width", [1024, 67])
+def test_one_row_under_vmap_and_grad(width):
+    rng = np.random.default_rng(0)
+    x, weight = (rng.standard_normal((rows, width), np.float32) for rows in (3, 5))
+    mapped = jax.vmap(ops.linear, (0, None))(x, weight)
+    np.testing.assert_allclose(mapped, f64(x) @ f64(weight).T, atol=1e-4)
+    np.testing.assert_allclose(ops.linear(x[0], weight), f64(weight) @ x[0], atol=1e-4)
+    gradient = jax.grad(lambda row: ops.linear(row, weight).sum())(x[0])
+    np.testing.assert_allclose(gradient, weight.sum(axis=0), atol=1e-5)
+
+
+def test_one_row_makes_no_float32_copy_of_the_weight():
+    x, weight = (jax.ShapeDtypeStruct((rows, 4096), jnp.bfloat16) for rows in (1, 8192))
+    program = jax.jit(functools.partial(ops.linear, out_dtype="float32")).lower(x, weight).compile()
+    assert program.memory_analysis().temp_size_in_bytes < weight.size
+
+
 def expert_inputs(tokens, count, dtype="float32", k=2):
     rng = np.random.default_rng(0)
     shapes = (*tokens, 24), (count, 2 * 10, 24), (count, 24, 10)
@@ -49,7 +71,13 @@ def expert_inputs(tokens, count, dtype="float32", k=2):
 
 @pytest.mark.parametrize(
     ("tokens", "count", "dtype"),
-    [((), 8, "float32"), ((3, 37), 7, "float32"), ((5,), 16, "float16"), ((700,), 3, "bfloat16")],
+    [
+        ((), 8, "float32"),
+        ((3, 37), 7, "float32"),
+        ((5,), 16, "bfloat16"),
+        ((40,), 64, "float16"),
+        ((700,), 3, "bfloat16"),
+    ],
 )
 def test_experts(tokens, count, dtype):
     x, routing, gate_up, down = expert_inputs(tokens, count, dtype)

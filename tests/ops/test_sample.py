@@ -81,7 +81,10 @@ def test_rows_with_infinities_and_nan(backend, temperature):
 def test_tiny_temperatures(backend):
     logits = jnp.array([[3, 11, -inf]] * 3, jnp.float16)
     temperature = np.float32([0, 1e-5, 1e-38])
-    assert ops.sample(logits, uniform=1.0, temperature=temperature, backend=backend).tolist() == [1] * 3
+    assert (
+        ops.sample(logits, uniform=1.0, temperature=temperature, backend=backend).tolist()
+        == [1] * 3
+    )
 
 
 def test_sorted_candidates(backend):
@@ -89,7 +92,9 @@ def test_sorted_candidates(backend):
     values = -np.sort(rng.standard_normal((5, 37), np.float32))
     indices = rng.permutation(5 * 37).reshape(5, 37)
     uniform, values[4] = rng.random(5, np.float32), -inf
-    tokens = ops.sample_sorted(values, indices, uniform, temperature=0.7, top_p=0.8, backend=backend)
+    tokens = ops.sample_sorted(
+        values, indices, uniform, temperature=0.7, top_p=0.8, backend=backend
+    )
     for row in range(4):
         places = allowed_tokens(values[row], uniform[row], temperature=0.7, top_p=0.8)
         assert tokens[row] in indices[row, list(places)]

@@ -89,7 +89,9 @@ class Mixture(nnx.Module):
     def __call__(self, normed: Stream, x: Stream, run: Run) -> Stream:
         scaled = rms_norm(x, self.eps) * self.router_scale[...] * x.shape[-1] ** -0.5
         logits = router_logits(self.router(scaled.astype(x.dtype)), run)
-        routing = ops.route(logits, self.k, expert_scale=self.expert_scale[...], backend=run.backend)
+        routing = ops.route(
+            logits, self.k, expert_scale=self.expert_scale[...], backend=run.backend
+        )
         routed = self.experts_out_norm(self.experts(self.experts_norm(x), routing, run))
         return self.shared_out_norm(self.shared(normed, run)) + routed
 
@@ -179,7 +181,9 @@ def _layer_types(config: Config) -> list[str]:
     # transformers makes the last layer global, whatever the config says.
     kinds = [*config.layer_types((SLIDING, FULL), default)[:-1], FULL]
     if set(kinds) != set(kinds[: max(_first_borrower(config), 0)]):
-        raise ValueError("config: num_kv_shared_layers leaves a kind of layer with nothing to share.")
+        raise ValueError(
+            "config: num_kv_shared_layers leaves a kind of layer with nothing to share."
+        )
     return kinds
 
 
@@ -201,7 +205,7 @@ def _for_layer(config: Config, index: int, kind: str) -> Config:
 def _attention(config: Config, kind: str, borrows: bool) -> Attention:
     heads, eps = config.heads(), config.number("rms_norm_eps")
     config.choice("rope_scaling", (None,))
-    ropes = config.get("rope_parameters") or _DEFAULT_ROPE
+    ropes: dict[str, Any] = config.get("rope_parameters") or _DEFAULT_ROPE
     if not ropes.get(kind):
         raise ValueError(f"config: rope_parameters needs an entry for {kind!r}.")
     keys_as_values = kind == FULL and config.flag("attention_k_eq_v")

@@ -42,7 +42,9 @@ def build(config: Config) -> Decoder:
     def layer() -> Block:
         mixer = Attention(hidden, heads, rope, scale=scale, bias=config.flag("attention_bias"))
         experts = Experts(count, hidden, config.size("intermediate_size"), config.gating())
-        return Block(mixer, Mixture(experts, chosen), norm, config.number("residual_multiplier", 1.0))
+        return Block(
+            mixer, Mixture(experts, chosen), norm, config.number("residual_multiplier", 1.0)
+        )
 
     return Decoder(
         config,

@@ -25,13 +25,19 @@ DEFAULTS = {
 
 
 def build(config: Config) -> Decoder:
-    hidden, inner, heads = config.size("hidden_size"), config.size("intermediate_size"), config.heads()
+    hidden, inner, heads = (
+        config.size("hidden_size"),
+        config.size("intermediate_size"),
+        config.heads(),
+    )
     norm = functools.partial(RMSNorm, hidden, config.number("rms_norm_eps"))
     rope = rotary(config, heads[2])
 
     def layer() -> Block:
         mixer = Attention(hidden, heads, rope, bias=config.flag("attention_bias"))
-        return Block(mixer, FeedForward(hidden, inner, config.gating(), config.flag("mlp_bias")), norm)
+        return Block(
+            mixer, FeedForward(hidden, inner, config.gating(), config.flag("mlp_bias")), norm
+        )
 
     return Decoder(config, [layer() for _ in range(config.size("num_hidden_layers"))], norm())
 

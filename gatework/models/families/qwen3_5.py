@@ -91,7 +91,9 @@ def _delta(config: Config) -> GatedDelta:
     keys = config.size("linear_num_key_heads"), config.size("linear_key_head_dim")
     values = config.size("linear_num_value_heads"), config.size("linear_value_head_dim")
     if values[0] % keys[0]:
-        raise ValueError("config: linear_num_value_heads must be a multiple of linear_num_key_heads.")
+        raise ValueError(
+            "config: linear_num_value_heads must be a multiple of linear_num_key_heads."
+        )
     width, eps = config.size("linear_conv_kernel_dim"), config.number("rms_norm_eps")
     return GatedDelta(config.size("hidden_size"), keys, values, width, eps)
 

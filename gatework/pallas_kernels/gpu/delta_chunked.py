@@ -29,7 +29,7 @@ _LOG2_G, _BETA, _FROM_START, _TO_END = range(4)
 
 
 def _operand(shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
-    transforms = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+    transforms = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
@@ -244,7 +244,9 @@ def chunked(
     gates = _gates(pad_last(g, CHUNK, 1), pad_last(beta, CHUNK, 1))
     matrices = _chunk_matrices(q, k, gates, tiled)
     state = pad_last(state, CHUNK, CHUNK)
-    *traces, out, state = _walk_chunks(
-        q, k, v, gates, matrices, state, scale, tiled, trace
+    *traces, out, state = _walk_chunks(q, k, v, gates, matrices, state, scale, tiled, trace)
+    return (
+        *(states[unpadded] for states in traces),
+        out[:, :length, :, :value_size],
+        state[unpadded],
     )
-    return *(states[unpadded] for states in traces), out[:, :length, :, :value_size], state[unpadded]

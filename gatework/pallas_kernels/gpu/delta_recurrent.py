@@ -33,7 +33,7 @@ def pad_last(x: Array, *multiples: int) -> Array:
 
 def _decay(g: Float[Array, ""]) -> Float[Array, ""]:
     """exp(g). The hardware's is biased near 1, where a slow head multiplies it up."""
-    series = 1.0
+    series = jnp.float32(1)
     for order in range(6, 0, -1):
         series = 1.0 + series * g * (1 / order)
     return jnp.where(jnp.abs(g) < 0.125, series, jnp.exp(g))

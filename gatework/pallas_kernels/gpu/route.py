@@ -93,7 +93,7 @@ def route(
             picked_scores.append(pick(scores, chosen))
             picked_gains.append(None if gains is None else pick(gains, chosen))
 
-        factor = scale
+        factor: Array | float = scale
         if divisor is not None:
             total = functools.reduce(jnp.add, picked_scores)
             factor = scale / (jnp.maximum(total, divisor[0]) + divisor[1])

@@ -162,7 +162,10 @@ def _draw(
         return load(weights_ref, row_per_warp())
 
     def count_from(pivot: Array) -> Array:
-        return (values >= from_ordered_bits(pivot)).astype(jnp.float32)
+        # No value is subnormal, so neither need the pivot be: the interpreter would flush it.
+        threshold = from_ordered_bits(pivot)
+        threshold = jnp.where(pivot > 0, jnp.maximum(threshold, _FLOAT_TINY), threshold)
+        return (values >= threshold).astype(jnp.float32)
 
     def mass_from(pivot: Array) -> Array:
         return count_from(pivot) * weights()  # a compare and a multiply-add, on separate pipes
@@ -228,7 +231,7 @@ def _draw(
 
 
 def _best_tiles(logits: Float[Array, "rows tiles 4 32"], count: int) -> Int32[Array, "rows count"]:
-    """The tiles with the highest maxima, in order of position. They hold the best `count` tokens."""
+    """The tiles with the highest maxima, in order of position: they hold the best tokens."""
     maxima = jnp.where(jnp.isnan(logits), -jnp.inf, logits).max(axis=(2, 3)).astype(jnp.float32)
     best = lax.top_k(jnp.where(maxima == 0, 0.0, maxima), count)[1]  # top_k puts -0 below 0
     return jnp.sort(best, axis=1)
@@ -287,6 +290,7 @@ def sample(
 
         window = logits_ref.at[row, pl.ds(start, span)]
         x = load(window, layout).astype(jnp.float32)
+        x = jnp.where(jnp.abs(x) < _FLOAT_TINY, 0.0, x)
         x = jnp.where((x == x) & (positions() >= owned * _THREADS), x, -jnp.inf)
         settings = [settings_ref[index, row] for index in range(4)]
         weights_ref = weights_smem.at[exchange.group]

@@ -1,0 +1,45 @@
+"""The small checkpoints in `fixtures`, and edited copies of them."""
+
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+import gatework as gw
+
+FIXTURES = Path(__file__).parent / "fixtures"
+NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/expected.npz"))
+
+
+@functools.cache
+def model_of(name):
+    return gw.load(FIXTURES / name)[0]
+
+
+def expected(name):
+    """Tokens, and the logits that transformers gave for them."""
+    with np.load(FIXTURES / name / "expected.npz") as saved:
+        return saved["tokens"], saved["logits"]
+
+
+def assert_logits(actual, reference):
+    np.testing.assert_allclose(actual, reference, atol=1e-4, rtol=0)
+
+
+def config_of(name):
+    return json.loads((FIXTURES / name / "config.json").read_text())
+
+
+def tensors_of(name):
+    shards = (load_file(path) for path in (FIXTURES / name).glob("*.safetensors"))
+    return {key: tensor for shard in shards for key, tensor in shard.items()}
+
+
+def write(folder, config, tensors):
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(
+        {k: np.ascontiguousarray(v) for k, v in tensors.items()}, folder / "model.safetensors"
+    )
+    return folder

@@ -1,0 +1,230 @@
+import contextlib
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+import tokenizers
+from typer.testing import CliRunner
+
+import gatework as gw
+from gatework.cli import app
+from gatework.generation import tokens as engine
+from gatework.models.config import Config
+from tests.checkpoints import config_of, expected, model_of, tensors_of, write
+
+BOS, EOS = 256, 257
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    """One token for each byte, then BOS and EOS. Both encoding and the chat template add BOS."""
+    from transformers import PreTrainedTokenizerFast
+
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"<s>": BOS, "</s>": EOS}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    inner.decoder = tokenizers.decoders.ByteFallback()
+    inner.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", BOS)])
+    template = "<s>{% for m in messages %}{{ m.content }}{% endfor %}{{ ending or '>' }}"
+    special = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    return PreTrainedTokenizerFast(tokenizer_object=inner, **special)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return gw.from_config(gw.models.PRESETS["tiny-llama"] | {"vocab_size": 258}, dtype="float32")
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Replaces the model's choices with the given rows of ids, and gives the prompts it got."""
+
+    def play(*rows):
+        prompts = []
+
+        def run(decoding):
+            prompts.extend(prompt.tolist() for prompt in decoding.prompts)
+            yield from list(zip(*rows, strict=True))[: decoding.steps]
+
+        monkeypatch.setattr(engine.Decoding, "_run", run)
+        return prompts
+
+    return play
+
+
+@contextlib.contextmanager
+def counting_compiles():
+    compiles = []
+
+    def listen(event, duration, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            compiles.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield compiles
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_e_multimodal", "lfm2_moe"])
+def test_greedy_batches_follow_the_forward_pass(name):
+    model, (tokens, logits) = model_of(name), expected(name)
+    prompts = [tokens[0, :1], tokens[1, :20]]
+    rows = gw.generate_tokens(model, prompts, max_new_tokens=12, eos=())
+    assert [row[0] for row in rows] == [logits[0, 0].argmax(), logits[1, 19].argmax()]
+    for index, (prompt, row) in enumerate(zip(prompts, rows, strict=True)):
+        tokens[index, len(prompt) : len(prompt) + 12] = row
+    best = np.asarray(model(tokens)).argmax(axis=-1)
+    assert rows == [best[0, :12].tolist(), best[1, 19:31].tolist()]
+
+
+def test_a_hundred_lengths_compile_few_programs():
+    model = gw.from_config(gw.models.PRESETS["tiny-llama"] | {"num_hidden_layers": 1})
+    lengths = np.unique(np.geomspace(1, 2048, 140).astype(int))
+    assert len(lengths) >= 100
+    with counting_compiles() as compiles:
+        for length in lengths:
+            gw.generate_tokens(model, [[5] * length], max_new_tokens=3, temperature=0.8, top_p=0.9)
+        assert 0 < len(compiles) <= 12
+        compiles.clear()
+        settings = {"temperature": 0.5, "top_p": 0.7, "min_p": 0.1, "seed": 3}
+        gw.generate_tokens(gw.replace(model), [[9] * 77], max_new_tokens=40, **settings)
+        assert not compiles
+
+
+def test_seeds_do_not_depend_on_batch_position(model):
+    def rows(prompts, seed):
+        return gw.generate_tokens(model, prompts, max_new_tokens=8, temperature=1.0, seed=seed)
+
+    first, other, third = rows([[1, 2, 3]] * 3, [7, 8, 7])
+    assert (
+        first == third == rows([[1, 2, 3]], 7)[0] == rows([[4] * 9, [5], [1, 2, 3]], [0, 1, 7])[2]
+    )
+    assert first != other and len(set(first)) > 4
+    assert len({tuple(row) for row in rows([[1, 2, 3]] * 3, 7)}) == 3
+
+
+def test_sampling_defaults_come_from_the_checkpoint(tmp_path):
+    write(tmp_path, config_of("llama"), tensors_of("llama"))
+    defaults = {"do_sample": True, "temperature": 5.0, "top_k": 9, "max_new_tokens": 6}
+    (tmp_path / "generation_config.json").write_text(json.dumps(defaults))
+
+    def row(model, **options):
+        return gw.generate_tokens(model, [[3]], seed=0, eos=(), **options)
+
+    stored = row(gw.load(tmp_path)[0])
+    assert stored == row(model_of("llama"), temperature=5.0, top_k=9, max_new_tokens=6)
+    assert stored != row(model_of("llama"), max_new_tokens=6)
+
+
+def test_each_end_token_stops_its_own_row(model, tokenizer, script):
+    model = gw.replace(model)
+    model.generation_config = Config({"eos_token_id": [1, 106]})
+    rows = [97, 1, 98, 98], [97, 98, 106, 99], [EOS, 97, 97, 97], [97, 98, 99, 100]
+    script(*rows)
+    results = gw.generate(model, tokenizer, ["x"] * 4, max_new_tokens=4)
+    assert [result.text for result in results] == ["a", "ab", "", "abcd"]
+    assert [result.tokens for result in results] == [[97, 1], [97, 98, 106], [EOS], rows[3]]
+    assert [result.finish_reason for result in results] == ["stop"] * 3 + ["length"]
+    assert gw.generate_tokens(model, [[0]] * 4)[:2] == [[97, 1], [97, 98, 106]]
+    assert gw.generate_tokens(model, [[0]] * 4, eos=()) == list(rows)
+
+
+def test_prompts_get_one_bos(model, tokenizer, script):
+    prompts = script([EOS], [EOS], [EOS])
+    chat = [{"role": "user", "content": "a"}]
+    gw.generate(model, tokenizer, ["a", "<s>a", chat], chat_options={"ending": "!"})
+    assert prompts == [[BOS, 97], [BOS, 97], [BOS, 97, 33]]
+
+
+@pytest.mark.parametrize(
+    ("written", "stop", "pieces"),
+    [
+        ("a😀b".encode(), None, ["a", "😀", "b"]),
+        (b"ab\xf0\x9f", None, ["a", "b", "��"]),
+        (b"a<b<end>c", ["<end>", "c"], ["a", "<b"]),
+        (b"a<en", "<end>", ["a", "<en"]),
+        ("aé😀b".encode(), "😀", ["a", "é"]),
+    ],
+)
+def test_streams_whole_characters_and_no_stop_string(
+    model, tokenizer, script, written, stop, pieces
+):
+    script(list(written))
+    assert list(gw.stream(model, tokenizer, "x", stop=stop)) == pieces
+    assert gw.generate(model, tokenizer, "x", stop=stop).text == "".join(pieces)
+
+
+def test_nan_logits_are_an_error(model):
+    broken = jax.tree.map(lambda weight: np.nan * weight, model)
+    with pytest.raises(FloatingPointError, match="prompt 0"):
+        gw.generate_tokens(broken, [[1]])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("x" * 4096, {}, "4097 tokens.*past the model's context of 4096"),
+        ("x" * 4000, {"max_new_tokens": 99}, "Ask for 95 or fewer"),
+        ("x", {"max_new_tokens": -1}, "max_new_tokens=-1"),
+        ("x", {"temperature": -1}, "temperature=-1"),
+        ("x", {"top_p": 1.5}, "top_p=1.5"),
+        ("x", {"top_k": 0.5}, "top_k=0.5"),
+        ("x", {"seed": [1, 2]}, "2 entries for 1 prompts"),
+        ("x", {"stop": [""]}, "not empty"),
+        ("x", {"temprature": 1}, "unknown keyword 'temprature'"),
+        ([{"content": "x"}], {}, "role"),
+        (["x", "y"], {}, "generate takes a batch"),
+    ],
+)
+def test_errors_come_before_any_work(model, tokenizer, prompt, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        gw.stream(model, tokenizer, prompt, **options)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "message"), [([[]], "prompt 0 is empty"), ([1, 2], "list of ids"), ([[258]], "258")]
+)
+def test_bad_ids(model, prompts, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        gw.generate_tokens(model, prompts)
+
+
+@pytest.fixture
+def folder(tmp_path, tokenizer):
+    tensors = tensors_of("llama")
+    embed = np.random.default_rng(0).standard_normal((258, 32), np.float32)
+    tensors["model.embed_tokens.weight"] = embed
+    tokenizer.save_pretrained(tmp_path)
+    return write(tmp_path, config_of("llama") | {"vocab_size": 258}, tensors)
+
+
+def test_command_line_keeps_text_apart_from_progress(folder, script):
+    prompts = script(list("hé!".encode()))
+    result = CliRunner().invoke(app, ["generate", str(folder), "q", "--system", "s", "--stop", "!"])
+    assert (result.exit_code, result.stdout, prompts) == (0, "hé\n", [[BOS, *b"sq>"]])
+    assert "tokens/s" in result.stderr
+    result = CliRunner().invoke(app, ["generate", str(folder), "q", "--top-p", "7"])
+    assert (result.exit_code, result.stdout) == (1, "") and "top_p=7" in result.stderr
+
+
+def test_a_second_process_reads_programs_from_disk(folder):
+    script = f"""
+import jax, gatework as gw
+assert jax.config.jax_compilation_cache_dir is None
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+gw.generate_tokens(gw.load({str(folder)!r})[0], [[1]], max_new_tokens=1)
+print(events.count("/jax/compilation_cache/cache_hits"))
+"""
+    environment = {k: v for k, v in os.environ.items() if "COMPILATION_CACHE" not in k}
+    environment |= {
+        "XDG_CACHE_HOME": str(folder),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    hits = [
+        int(subprocess.check_output([sys.executable, "-c", script], env=environment)) for _ in "ab"
+    ]
+    assert hits == [0, 2]
