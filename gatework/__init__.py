@@ -1,13 +1,18 @@
 """Hybrid language models in JAX: fast on a GPU, and exact about rounding."""
 
-from gatework import formats, graphs, layers, models, ops
-from gatework.checkpoints import load
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gatework import formats, graphs, ops
 from gatework.formats import Precision
-from gatework.generation import Generation, generate, generate_tokens, stream
-from gatework.layers.probes import capture, log_probs
-from gatework.layers.settings import replace
-from gatework.models import from_config
 from gatework.ops.explain import explain
+
+if TYPE_CHECKING:
+    from gatework import layers, models
+    from gatework.checkpoints import load
+    from gatework.generation import Generation, generate, generate_tokens, stream
+    from gatework.layers import capture, log_probs, replace
+    from gatework.models import from_config
 
 __all__ = [
     "Generation",
@@ -27,3 +32,19 @@ __all__ = [
     "replace",
     "stream",
 ]
+
+# These import Flax, so they load at first use. Ops and graphs then need JAX alone.
+_MODEL_PACKAGES = "layers", "models", "checkpoints", "generation"
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for package in _MODEL_PACKAGES:
+            module = importlib.import_module(f"gatework.{package}")
+            if name == package or name in module.__all__:
+                return module if name == package else getattr(module, name)
+    raise AttributeError(f"module 'gatework' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,5 +1,7 @@
 """Flax NNX blocks, their caches, and the decoder that every family is an instance of."""
 
 from gatework.layers.decoder import Cache, Decoder
+from gatework.layers.probes import capture, log_probs
+from gatework.layers.settings import replace
 
-__all__ = ["Cache", "Decoder"]
+__all__ = ["Cache", "Decoder", "capture", "log_probs", "replace"]

@@ -105,8 +105,8 @@ def _query_block(
     else:
         running = lax.scan(jax.checkpoint(visit), running, jnp.arange(0, total_keys, keys))[0]
     _, mass, out = running
-    # The mass is at least 1, except for padding that lies beyond every key.
-    return jnp.moveaxis(out / jnp.maximum(mass, 1.0), 3, 1).astype(q.dtype)
+    # Padding that lies beyond every key has no mass.
+    return jnp.moveaxis(out / jnp.where(mass > 0, mass, 1.0), 3, 1).astype(q.dtype)
 
 
 @with_gradient_of(_xla)

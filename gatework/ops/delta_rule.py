@@ -1,5 +1,7 @@
 """The gated delta rule in plain JAX: one token, and chunks of tokens."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -76,15 +78,16 @@ def chunked(
     u, w = dot(inverse, beta * v), dot(inverse, beta * from_start * k)
     keys_at_end = k.mT * decay[..., -1:, :]
 
-    def advance(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def advance(state: Array, chunk: Any) -> tuple[Array, Any]:
         u, w, keys_at_end, chunk_decay = chunk
         new_values = u - dot(w, state)
         return chunk_decay * state + dot(keys_at_end, new_values), (state, new_values)
 
-    per_chunk: tuple[Array, ...] = u, w, keys_at_end, from_start[..., -1:, :]
+    per_chunk = u, w, keys_at_end, from_start[..., -1:, :]
     # Under shard_map the carry must vary over the same devices as the chunks.
     state += jnp.zeros_like(u, shape=())
-    state, (states, new_values) = lax.scan(advance, state, per_chunk)
+    scanned: Any = lax.scan(advance, state, per_chunk)
+    state, (states, new_values) = scanned
 
     def in_tokens(x: Array) -> Float[Array, "B T Hv V"]:
         x = jnp.moveaxis(x, (0, 3), (1, 2)).reshape(batch, chunks * chunk_size, heads, value_size)

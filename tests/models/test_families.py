@@ -64,4 +64,4 @@ def test_gradient_predicts_a_small_step(name):
     def after(step):
         return loss(jax.tree.map(lambda w, g: np.asarray(w) + step / size * g, model, gradient))[0]
 
-    assert relative_error(after(1e-3) - after(-1e-3), 2e-3) < 0.02
+    assert relative_error(after(1e-3) - after(-1e-3), 2e-3) < 0.005

@@ -30,6 +30,16 @@ def test_matches_float64(dtype, bar, length, keys, offsets, window):
     assert references.relative_error(out, expected) < bar
 
 
+@pytest.mark.parametrize("length", [2, 300])
+def test_gradients_match_differences(length):
+    rng = np.random.default_rng(1)
+    arrays, directions = rng.standard_normal((2, 3, 1, length, 2, 8))
+    gradients = jax.grad(lambda qkv: attention(*qkv, None, scale=2.0).sum())(jnp.asarray(arrays))
+    ends = [references.attention(*(arrays + h * directions), 0, 2.0).sum() for h in (1e-6, -1e-6)]
+    slope = (np.asarray(gradients) * directions).sum()
+    assert slope == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-3)
+
+
 @pytest.mark.parametrize("size", [64, 512])
 def test_a_long_prompt_holds_no_square_matrix(size):
     length = 32768
