@@ -12,7 +12,7 @@ import numpy as np
 
 import gatework as gw
 from gatework.generation import sampling
-from gatework.generation.programs import programs_for
+from gatework.generation.programs import COMPILER_OPTIONS, programs_for
 
 SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 0.9, "seed": 0}
 SHORT, DECODED, CHECKED, CHECKED_STEPS = 32, 128, 512, 64
@@ -44,16 +44,19 @@ def backends(model):
     return " ".join(sorted({f"{call.op}:{call.backend}" for call in calls}))
 
 
-def prefilled(model, tokens):
-    return np.asarray(model.extend(tokens[None, :CHECKED], model.init_cache(1, 1024))[0][0])
+def compile_extend(model, length):
+    extend = jax.jit(lambda model, tokens, cache: model.extend(tokens, cache, check=False))
+    cache = jax.eval_shape(lambda: model.init_cache(1, 1024))
+    lowered = extend.lower(model, np.zeros((1, length), np.int32), cache)
+    return lowered.compile(compiler_options=COMPILER_OPTIONS)
 
 
-def decoded(model, tokens):
-    cache, steps = model.init_cache(1, 1024), []
-    for token in tokens[:CHECKED_STEPS]:
-        logits, cache = model.extend([[token]], cache)
-        steps.append(np.asarray(logits)[0, 0])
-    return np.stack(steps)
+def logits_in_pieces(model, extend, pieces):
+    cache, results = model.init_cache(1, 1024), []
+    for piece in pieces:
+        logits, cache = extend(model, piece[None].astype(np.int32), cache)
+        results.append(np.asarray(logits)[0])
+    return np.concatenate(results)
 
 
 def agreement(*logits):
@@ -77,16 +80,20 @@ def main():
     print(f"first token, with compiling: {seconds(model, tokens[:SHORT], 1):.1f} s")
 
     plain = gw.replace(model, backend="xla")
-    checks = [(run, m) for run in (prefilled, decoded) for m in (model, plain)]
-    with ThreadPoolExecutor(5) as pool:  # these mostly wait for the compiler
+    phases = tokens[None, :CHECKED], tokens[:CHECKED_STEPS, None]
+    checks = [(variant, pieces) for pieces in phases for variant in (model, plain)]
+    with ThreadPoolExecutor(5) as pool:  # all compile, and one alone runs on the device
         warm_up = pool.submit(seconds, model, tokens, 1)
-        logits = list(pool.map(lambda check: check[0](check[1], tokens), checks))
-        warm_up.result()
-    print(warm_speeds(model, tokens))
+        programs = list(pool.map(lambda check: compile_extend(check[0], check[1].shape[1]), checks))
+    logits = [
+        logits_in_pieces(m, f, pieces) for (m, pieces), f in zip(checks, programs, strict=True)
+    ]
     print(f"backends: {backends(model)}")
     print(f"prefill against backend='xla': {agreement(*logits[:2])}")
     print(f"decode against backend='xla': {agreement(*logits[2:])}")
     print(f"for scale, xla's decode against its own prefill: {agreement(logits[3], logits[1])}")
+    warm_up.result()
+    print(warm_speeds(model, tokens))
 
 
 if __name__ == "__main__":

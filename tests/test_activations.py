@@ -62,11 +62,11 @@ def test_every_gate_rounds_by_the_rule(name, rounding, dtype):
     gate = np.arange(2**16, dtype=np.uint16).view(dtype)
     x = np.random.default_rng(0).standard_normal(2**16).astype(dtype)
     with np.errstate(over="ignore", invalid="ignore"):
-        expected = in_float64(name, rounding, gate, x)
+        expected, size = in_float64(name, rounding, gate, x), np.abs(f64(gate))
     graph = getattr(graphs, name)
     actual = f64(jax.jit(lambda *a: graph(*a, rounding=rounding).astype(jnp.float32))(gate, x))
     # CPUs flush float32's subnormals, which are bfloat16's too.
-    usable = np.isfinite(expected) & (np.abs(f64(gate)) > 1e-30) & (np.abs(expected) > 1e-30)
+    usable = np.isfinite(expected) & (size > 1e-30) & (np.abs(expected) > 1e-30)
     # A float32 result within its own error of a tie may round the other way.
     assert np.mean(actual[usable] != expected[usable]) < 1e-3
     info = ml_dtypes.finfo(dtype)

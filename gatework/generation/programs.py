@@ -16,7 +16,7 @@ from gatework.ops.backends import default_device
 _CPU_PIECES, _ACCELERATOR_PIECES = (16, 64, 256), (64, 512, 4096)
 _TOKENS_IN_A_PIECE = 16384
 # Tuning its own products takes XLA most of its compile time on a GPU, and cuBLAS is as fast.
-_COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
 class Programs(NamedTuple):
@@ -59,7 +59,7 @@ def programs_for(structure: Any) -> Programs:
         )
         return tokens, cache
 
-    jit = functools.partial(jax.jit, compiler_options=_COMPILER_OPTIONS)
+    jit = functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
     return Programs(
         jit(start, static_argnums=(1, 2)),
         jit(prefill, donate_argnums=1),

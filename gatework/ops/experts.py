@@ -1,6 +1,5 @@
 """The feed-forward networks of a mixture of experts, at the cost of the experts chosen."""
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -96,45 +95,46 @@ def _in_tiles(
 ) -> Float[Array, "pairs D"]:
     """For many tokens: pairs are sorted into tiles of rows that share an expert."""
     count, width = down.shape[:2]
-
-    def run_tile(tile: tuple[Float[Array, "rows D"], Int32[Array, ""]]) -> Array:
-        inputs, expert = tile
-        gate, up = jnp.split(product(rows.dtype, inputs, gate_up[expert]), 2, axis=-1)
-        return product(jnp.float32, activation(gate, up), down[expert])
-
     # Half-empty tiles cost arithmetic and small ones cost weight reads: the mean load suits both.
     tile_rows = min(2 ** max(chosen.size // count, 1).bit_length() // 2, _LARGEST_TILE)
-    slots, tile_experts = _group_by_expert(chosen.ravel(), count, tile_rows)
-    tokens = jnp.arange(chosen.size, dtype=jnp.int32) // chosen.shape[1]
-    sources = jnp.zeros(tile_experts.size * tile_rows, jnp.int32).at[slots].set(tokens)
-    at_once = max(_GATHERED_BYTES // (gate_up.size // count * gate_up.dtype.itemsize), 1)
-    outputs = lax.platform_dependent(
-        (rows[sources].reshape(-1, tile_rows, width), tile_experts),
-        cpu=functools.partial(lax.map, run_tile),
-        default=functools.partial(_map_in_batches, run_tile, at_once),
-    )
-    return outputs.reshape(-1, width)[slots]
+    most_tiles = (chosen.size + count * (tile_rows - 1)) // tile_rows
 
+    def run_tile(inputs: Float[Array, "rows D"], expert: Int32[Array, ""]) -> Array:
+        gate, up = jnp.split(product(rows.dtype, inputs, gate_up[expert]), 2, axis=-1)
+        return product(rows.dtype, activation(gate, up), down[expert])
 
-def _map_in_batches(
-    run_tile: Callable[..., Array], at_once: int, tiles: tuple[Array, ...]
-) -> Array:
-    if len(tiles[0]) <= at_once:
-        return jax.vmap(run_tile)(tiles)
-    return lax.map(run_tile, tiles, batch_size=at_once)
+    def run(steps: int) -> Array:
+        at_once = -(-most_tiles // steps)
+        slots, experts = _group_by_expert(chosen.ravel(), count, steps * at_once, tile_rows)
+        tokens = jnp.arange(chosen.size, dtype=jnp.int32) // chosen.shape[1]
+        sources = jnp.zeros(experts.size * tile_rows, jnp.int32).at[slots].set(tokens)
+        shape = (steps,) if at_once == 1 else (steps, at_once)
+        run_step = run_tile if at_once == 1 else jax.vmap(run_tile)
+
+        # Results overwrite their inputs. XLA would allocate a separate output for every layer
+        # at the start of the program, since it depends on nothing.
+        def overwrite(step: Array, tiles: Array) -> Array:
+            results = run_step(tiles[step], experts.reshape(shape)[step])
+            return lax.dynamic_update_index_in_dim(tiles, results, step, axis=0)
+
+        tiles = lax.fori_loop(0, steps, overwrite, rows[sources].reshape(*shape, tile_rows, width))
+        return tiles.reshape(-1, width)[slots].astype(jnp.float32)
+
+    gathered = most_tiles * (gate_up.size // count) * gate_up.dtype.itemsize
+    few_steps = min(-(-gathered // _GATHERED_BYTES), most_tiles)
+    return lax.platform_dependent(cpu=lambda: run(most_tiles), default=lambda: run(few_steps))
 
 
 def _group_by_expert(
-    chosen: Int32[Array, " pairs"], count: int, tile_rows: int
+    chosen: Int32[Array, " pairs"], count: int, tiles: int, tile_rows: int
 ) -> tuple[Int32[Array, " pairs"], Int32[Array, " tiles"]]:
     """Each (token, expert) pair's row among tiles that hold one expert each, and those experts."""
-    most_tiles = (chosen.size + count * (tile_rows - 1)) // tile_rows
     order = jnp.argsort(chosen)
     sizes = jnp.bincount(chosen, length=count)
     padded = -(-sizes // tile_rows) * tile_rows
     padding_before = jnp.cumsum(padded - sizes) - (padded - sizes)
     in_order = jnp.arange(chosen.size) + padding_before[chosen[order]]
     slots = jnp.zeros_like(chosen).at[order].set(in_order.astype(jnp.int32), unique_indices=True)
-    starts = jnp.arange(most_tiles) * tile_rows
+    starts = jnp.arange(tiles) * tile_rows
     tile_experts = jnp.searchsorted(jnp.cumsum(padded), starts, "right", method="compare_all")
     return slots, jnp.minimum(tile_experts, count - 1)

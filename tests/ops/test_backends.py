@@ -42,6 +42,13 @@ def test_kernels_lower_for_cuda(op, arrays, options):
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+def test_kernels_lower_in_64_bit_mode():
+    with jax.enable_x64():
+        test_kernels_lower_for_cuda(ops.route, [spec(8, 32)], {"k": 2})
+        test_kernels_lower_for_cuda(ops.sample, [spec(1, 512)], {"uniform": 0.5, "top_k": 1})
+        test_kernels_lower_for_cuda(ops.gated_delta, delta(1, 64), {})
+
+
 def test_explain_lists_each_call_with_its_reason():
     inner = jax.jit(lambda x: ops.route(x, 2, backend="xla"))
 
@@ -94,7 +101,8 @@ def test_the_suite_notices_a_race():
     def both_write(out_ref):
         out_ref[0] = jax.lax.axis_index("group")
 
-    with pytest.raises(AssertionError, match="has a race"), kernels_runnable():
+    # JAX 0.12 raises by itself, where 0.11 only records the race.
+    with pytest.raises(Exception, match=r"has a race|RACE DETECTED"), kernels_runnable():
         plgpu.kernel(
             both_write, out_type=spec(1, dtype=jnp.int32), num_threads=2, thread_name="group"
         )()

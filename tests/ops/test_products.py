@@ -1,4 +1,5 @@
 import functools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -84,6 +85,16 @@ def test_experts(tokens, count, dtype):
     out = ops.experts(x, routing, gate_up, down, activation=swiglu)
     assert out.dtype == dtype
     assert relative_error(out, references.experts(x, *routing, gate_up, down)) < BAR[dtype]
+
+
+@pytest.mark.parametrize("gathered_bytes", [1, 7000, 2**28])
+def test_experts_as_an_accelerator_runs_them(monkeypatch, gathered_bytes):
+    monkeypatch.setattr(sys.modules[ops.experts.__module__], "_GATHERED_BYTES", gathered_bytes)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+    x, routing, gate_up, down = expert_inputs((53,), 7)
+    # A new function object, so that no earlier trace is reused.
+    out = ops.experts(x, routing, gate_up, down, activation=functools.partial(swiglu))
+    assert relative_error(out, references.experts(x, *routing, gate_up, down)) < BAR["float32"]
 
 
 def test_experts_under_vmap_and_grad():

@@ -148,7 +148,10 @@ def _walk_chunks(
         value_columns = pl.ds(head * value_size + own_values.start, CHUNK)
 
         def fetch(chunk: Array) -> None:
-            stage, tokens = lax.rem(chunk, jnp.int32(_STAGES)), pl.ds(chunk * CHUNK, CHUNK)
+            stage, tokens = (
+                lax.rem(jnp.int32(chunk), jnp.int32(_STAGES)),
+                pl.ds(chunk * CHUNK, CHUNK),
+            )
             pl.when(chunk >= _STAGES)(lambda: plgpu.barrier_wait(consumed.at[stage]))
             columns = pl.ds(key_head(head, key_heads, heads, tiled) * key_size, key_size)
             copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=loaded.at[stage])
@@ -160,7 +163,7 @@ def _walk_chunks(
             copy(matrices_ref.at[row, head, chunk], matrices_smem.at[stage])
 
         def advance(chunk: Array, state: Float[Array, "64 K"]) -> Float[Array, "64 K"]:
-            stage = lax.rem(chunk, jnp.int32(_STAGES))
+            stage = lax.rem(jnp.int32(chunk), jnp.int32(_STAGES))
             gate, matrix = gates_smem.at[stage], matrices_smem.at[stage]
             if trace:
                 trace_refs[0][row, chunk, head, own_values] = state

@@ -64,7 +64,7 @@ def route(
 
     def pick(values: Array, chosen: Array) -> Array:
         bits = jnp.where(chosen, lax.bitcast_convert_type(values, jnp.int32), 0)
-        return lax.bitcast_convert_type(bits.sum(axis=-1), jnp.float32)
+        return lax.bitcast_convert_type(bits.sum(axis=-1, dtype=jnp.int32), jnp.float32)
 
     def route_kernel(logits_ref: Ref, refs: dict[str, Ref], ids_ref: Ref, weights_ref: Ref) -> None:
         first = lax.axis_index("block") * rows
