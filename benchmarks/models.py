@@ -70,10 +70,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a preset, a Hub id or a folder")
     parser.add_argument("--prompt-tokens", type=int, default=8192)
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--layers", type=int, help="keeps only a preset's first layers")
     arguments = parser.parse_args()
     jax.config.update("jax_enable_compilation_cache", False)
     name = arguments.model
-    model = gw.from_config(name) if name in gw.models.PRESETS else gw.load(name)[0]
+    if name in gw.models.PRESETS:
+        depth = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
+        model = gw.from_config(gw.models.PRESETS[name] | depth, dtype=arguments.dtype)
+    else:
+        model, _ = gw.load(name, dtype=arguments.dtype)
     tokens = np.random.default_rng(0).integers(model.vocabulary, size=arguments.prompt_tokens)
     print(f"{name}, {model.dtype}, on {jax.devices()[0].device_kind}")
     jax.block_until_ready(model)

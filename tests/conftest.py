@@ -18,6 +18,13 @@ ON_HOPPER = why_not_hopper() is None
 race_verdicts = []
 
 
+@pytest.fixture(autouse=True)
+def quick_compiles(request):
+    """On a CPU, optimising machine code for tiny programs would take most of the suite's time."""
+    quick = not ON_HOPPER and not request.node.get_closest_marker("trained")
+    jax.config.update("jax_disable_most_optimizations", quick)
+
+
 @contextlib.contextmanager
 def kernels_runnable():
     """Kernels run on the GPU if there is one. Otherwise they are interpreted, and must not race."""

@@ -10,6 +10,7 @@ from gatework.generation import disk_cache, sampling
 from gatework.generation.programs import capacity_for, pieces, programs_for
 from gatework.layers import Decoder
 from gatework.ops import checks
+from gatework.ops.backends import check_runnable
 
 _DEFAULT_NEW_TOKENS = 256
 
@@ -18,6 +19,7 @@ class Decoding:
     """A checked request. Iterating gives (row, token), until every row is in `finished`."""
 
     def __init__(self, op: str, model: Decoder, prompts: Any, options: sampling.Options) -> None:
+        check_runnable(op, model.backend, ())
         self.op, self.model = op, model
         self.prompts = [self._checked(index, prompt) for index, prompt in enumerate(prompts)]
         self.draws, self.top_k = sampling.resolve(op, model, max(len(self.prompts), 1), options)

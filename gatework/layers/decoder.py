@@ -18,7 +18,7 @@ from gatework.layers.basic import Embedding, Linear, RMSNorm
 from gatework.layers.padding import Packing
 from gatework.layers.run import Run, Tap
 from gatework.ops import checks
-from gatework.ops.backends import Backend
+from gatework.ops.backends import Backend, check_runnable
 
 
 @jax.tree_util.register_dataclass
@@ -105,6 +105,7 @@ class Decoder(nnx.Module):
 
     def checked(self, op: str, tokens: Any, mask: Any) -> tuple[Array, Array | None]:
         """Tokens and mask as arrays, or an error that says what is wrong with them."""
+        check_runnable(op, self.backend, (tokens, mask, self.norm))
         if not checks.is_traced(tokens):
             tokens = np.asarray(tokens)  # before a cast to int32 can wrap an id
         ids = checks.integers(op, "tokens", tokens)

@@ -35,6 +35,8 @@ def replace(
 def configure(model: Decoder, precision: Precision | None, backend: Backend | None) -> None:
     if backend is not None:
         checks.one_of("model", "backend", backend, BACKENDS)
+        if backend == "tpu":
+            raise NotImplementedError("There are no TPU kernels; use backend='auto' or 'xla'.")
         model.backend = backend
     if precision is None:
         return

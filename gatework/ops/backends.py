@@ -80,7 +80,8 @@ def dispatch(
     if backend == "gpu":
         if obstacle:
             raise ValueError(f"{op} cannot use backend='gpu': {obstacle}. Use 'auto' or 'xla'.")
-        return _run_named_kernel(Choice(op, library, "requested"), gpu, settings, arrays)
+        check_runnable(op, backend, arrays)
+        return _labelled(Choice(op, library, "requested"), gpu, settings)(*arrays)
     if obstacle := why_not_hopper() or obstacle or drawback:
         return _labelled(Choice(op, "xla", obstacle), xla, settings)(*arrays)
     choice = Choice(op, library, "a Hopper GPU, and the shapes and dtypes suit")
@@ -98,16 +99,17 @@ def _untraceable(arrays: tuple[Any, ...]) -> str | None:
     return None
 
 
-def _run_named_kernel(choice: Choice, form: Any, settings: Any, arrays: tuple[Any, ...]) -> Any:
+def check_runnable(op: str, backend: Backend, arguments: object) -> None:
+    """Refuses to run a named kernel where it cannot run. Lowering one needs no device."""
+    if backend != "gpu" or checks.is_traced(arguments):
+        return
     from gatework.pallas_kernels.gpu.hardware import interpreting
 
-    # A traced call may be on its way to a GPU that this machine does not have.
-    if not checks.is_traced(arrays) and not interpreting() and (absent := why_not_hopper()):
+    if not interpreting() and (absent := why_not_hopper()):
         raise ValueError(
-            f"{choice.op} cannot use backend='gpu': {absent}. Use 'auto' or 'xla', or run it "
+            f"{op} cannot use backend='gpu': {absent}. Use 'auto' or 'xla', or run it "
             "under jax.experimental.pallas.mosaic_gpu.force_gpu_interpret_mode()."
         )
-    return _labelled(choice, form, settings)(*arrays)
 
 
 @functools.cache

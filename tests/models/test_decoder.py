@@ -69,6 +69,15 @@ def test_a_model_runs_through_the_kernels():
         assert_logits(np.concatenate([first, second], axis=1), logits[:1, :4])
 
 
+def test_a_named_backend_is_refused_where_it_cannot_run():
+    model = gw.replace(model_of("llama"), backend="gpu")
+    for call in model, lambda tokens: gw.generate_tokens(model, tokens):
+        with jax.default_device(jax.devices("cpu")[0]), pytest.raises(ValueError, match="is a CPU"):
+            call([[1]])
+    with pytest.raises(NotImplementedError, match="no TPU kernels"):
+        gw.replace(model, backend="tpu")
+
+
 def test_sites_are_captured_patched_and_rounded():
     model, (tokens, logits) = model_of(HYBRID), expected(HYBRID)
     out, sites = gw.capture(model, tokens, "*")
