@@ -74,7 +74,7 @@ class Decoding:
         # A prompt's last token is the first decode step, so prefill needs no head and no sampler.
         last, draws = np.array([prompt[-1] for prompt in self.prompts], np.int32), self.draws
         cache = programs.start(weights, batch, capacity)
-        if weights[0].committed:
+        if getattr(weights[0], "committed", False):
             # jit compiles again for an argument that was loose and is now tied to a device.
             cache, last = jax.device_put((cache, last), weights[0].sharding)
         last, draws = jax.device_put((last, draws))

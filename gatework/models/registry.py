@@ -27,10 +27,13 @@ def resolve(entries: Mapping[str, Any]) -> tuple[Family, Config]:
         for name in "quantization_config", "quantization":
             if level.get(name):
                 raise ValueError(f"config: {name} is not supported; use the unquantized model.")
-    # A multimodal wrapper may say these where its text config does not, or the other way round.
-    for name in "tie_word_embeddings", "eos_token_id":
-        if name in entries and not text.get(name):
-            text[name] = entries[name] if entries[name] is not None else text.get(name)
+    if entries.get("text_config"):
+        # A multimodal wrapper may tie the head, or name end tokens, where its text config does not.
+        if "tie_word_embeddings" in entries and not text.get("tie_word_embeddings"):
+            text["tie_word_embeddings"] = entries["tie_word_embeddings"]
+        ends = [level.get("eos_token_id") for level in (text, entries)]
+        ends = [ids if isinstance(ids, list) else [ids] for ids in ends if ids is not None]
+        text["eos_token_id"] = list(dict.fromkeys(token for ids in ends for token in ids))
     if "tie_embedding" in text:  # LFM2's older spelling
         text["tie_word_embeddings"] = text.pop("tie_embedding")
     config = Config({**family.defaults[model_type], **text, "model_type": model_type})

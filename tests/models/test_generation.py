@@ -132,6 +132,13 @@ def test_each_end_token_stops_its_own_row(model, tokenizer, script):
     assert gw.generate_tokens(model, [[0]] * 4, eos=()) == list(rows)
 
 
+def test_end_tokens_of_a_wrapper_and_its_text_config_both_count(script):
+    text = gw.models.PRESETS["tiny-gemma4"] | {"eos_token_id": 1}
+    model = gw.from_config({"model_type": "gemma4", "text_config": text, "eos_token_id": [106]})
+    script([1, 5], [106, 5], [7, 5])
+    assert gw.generate_tokens(model, [[0]] * 3) == [[1], [106], [7, 5]]
+
+
 def test_prompts_get_one_bos(model, tokenizer, script):
     prompts = script([EOS], [EOS], [EOS])
     chat = [{"role": "user", "content": "a"}]
