@@ -8,10 +8,10 @@ from gatework.formats import Precision
 from gatework.ops.explain import explain
 
 if TYPE_CHECKING:
-    from gatework import layers, models
-    from gatework.checkpoints import load
+    from gatework import layers, models, precision
+    from gatework.checkpoints import load, save
     from gatework.generation import Generation, generate, generate_tokens, stream
-    from gatework.layers import capture, log_probs, replace
+    from gatework.layers import capture, log_probs, quantize, replace
     from gatework.models import from_config
 
 __all__ = [
@@ -29,12 +29,15 @@ __all__ = [
     "log_probs",
     "models",
     "ops",
+    "precision",
+    "quantize",
     "replace",
+    "save",
     "stream",
 ]
 
 # These import Flax, so they load at first use. Ops and graphs then need JAX alone.
-_MODEL_PACKAGES = "layers", "models", "checkpoints", "generation"
+_MODEL_PACKAGES = "layers", "models", "checkpoints", "generation", "precision"
 
 
 def __getattr__(name: str) -> Any:
