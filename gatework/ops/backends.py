@@ -1,12 +1,14 @@
 """Chooses between an op's plain JAX form and its kernel, and records why."""
 
 import functools
+import importlib
 import zlib
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
 from jax import lax
+from jax._src import config as jax_config
 
 from gatework.ops import checks
 
@@ -14,6 +16,7 @@ type Backend = Literal["auto", "xla", "gpu", "tpu"]
 type Form = Callable[..., Any]
 
 BACKENDS = ("auto", "xla", "gpu", "tpu")
+_INTERPRETERS = {"gpu": "jax.experimental.pallas.mosaic_gpu", "tpu": "jax.experimental.pallas.tpu"}
 
 # True while tracing a program that must run on any platform. It is part of jit's cache key.
 portable = jax.make_user_context(False)
@@ -47,6 +50,11 @@ def why_not_hopper() -> str | None:
     return None
 
 
+def why_not_tpu() -> str | None:
+    platform = default_device().platform
+    return None if platform == "tpu" else f"the device is a {platform.upper()}"
+
+
 def unless_plain(backend: Backend) -> Backend:
     """What a composite passes to an op that has no Pallas kernel to name."""
     return "xla" if backend == "xla" else "auto"
@@ -63,29 +71,39 @@ def dispatch(
     limit: Callable[[], str | None] = lambda: None,
     drawback: str | None = None,
     library: str = "gpu",
+    tpu: Form | None = None,
+    tpu_limit: Callable[[], str | None] = lambda: None,
+    tpu_drawback: str | None = None,
 ) -> Any:
     """Runs `form(settings, *arrays)` for the chosen form. `settings` must be hashable.
 
     Args:
-        limit: says why the kernel cannot take these arguments, if it cannot.
-        drawback: why "auto" should pass over a kernel that could take them.
+        limit: says why the GPU kernel cannot take these arguments, if it cannot.
+        drawback: why "auto" should pass over a GPU kernel that could take them.
         library: what to call the GPU form, if it is not a Pallas kernel.
+        tpu_limit, tpu_drawback: the same, for the TPU kernel.
     """
     checks.one_of(op, "backend", backend, BACKENDS)
     if backend == "xla":
         return _labelled(Choice(op, "xla", "requested"), xla, settings)(*arrays)
-    if backend == "tpu":
-        raise NotImplementedError(f"{op} has no TPU kernel; use backend='auto' or 'xla'.")
-    obstacle = "it has no GPU kernel" if gpu is None else _untraceable(arrays) or limit()
-    if backend == "gpu":
+    if backend == "tpu" or (backend == "auto" and not why_not_tpu()):
+        kernel, limit, drawback, library = tpu, tpu_limit, tpu_drawback, "tpu"
+        target, platform, device, absent = "TPU", "tpu", "a TPU", None
+    else:
+        kernel = gpu
+        target, platform, device, absent = "GPU", "cuda", "a Hopper GPU", why_not_hopper()
+    obstacle = f"it has no {target} kernel" if kernel is None else _untraceable(arrays) or limit()
+    if backend != "auto":
         if obstacle:
-            raise ValueError(f"{op} cannot use backend='gpu': {obstacle}. Use 'auto' or 'xla'.")
+            raise ValueError(
+                f"{op} cannot use backend={backend!r}: {obstacle}. Use 'auto' or 'xla'."
+            )
         check_runnable(op, backend, arrays)
-        return _labelled(Choice(op, library, "requested"), gpu, settings)(*arrays)
-    if obstacle := why_not_hopper() or obstacle or drawback:
+        return _labelled(Choice(op, library, "requested"), kernel, settings)(*arrays)
+    if obstacle := absent or obstacle or drawback:
         return _labelled(Choice(op, "xla", obstacle), xla, settings)(*arrays)
-    choice = Choice(op, library, "a Hopper GPU, and the shapes and dtypes suit")
-    return _labelled(choice, _by_platform(gpu, xla), settings)(*arrays)
+    choice = Choice(op, library, f"{device}, and the shapes and dtypes suit")
+    return _labelled(choice, _by_platform(platform, kernel, xla), settings)(*arrays)
 
 
 def _untraceable(arrays: tuple[Any, ...]) -> str | None:
@@ -101,24 +119,29 @@ def _untraceable(arrays: tuple[Any, ...]) -> str | None:
 
 def check_runnable(op: str, backend: Backend, arguments: object) -> None:
     """Refuses to run a named kernel where it cannot run. Lowering one needs no device."""
-    if backend != "gpu" or checks.is_traced(arguments):
+    if backend not in _INTERPRETERS or checks.is_traced(arguments):
         return
-    from gatework.pallas_kernels.gpu.hardware import interpreting
-
-    if not interpreting() and (absent := why_not_hopper()):
+    module = importlib.import_module(_INTERPRETERS[backend])
+    parameters = module.InterpretParams if backend == "tpu" else module.InterpretGPUParams
+    absent = why_not_tpu() if backend == "tpu" else why_not_hopper()
+    if absent and not isinstance(
+        jax_config.pallas_tpu_interpret_mode_context_manager.value, parameters
+    ):
         raise ValueError(
-            f"{op} cannot use backend='gpu': {absent}. Use 'auto' or 'xla', or run it "
-            "under jax.experimental.pallas.mosaic_gpu.force_gpu_interpret_mode()."
+            f"{op} cannot use backend={backend!r}: {absent}. Use 'auto' or 'xla', or run it "
+            f"under {module.__name__}.force_{backend}_interpret_mode()."
         )
 
 
 @functools.cache
-def _by_platform(gpu: Form, xla: Form) -> Form:
-    """Arrays can sit on the CPU of a machine whose default device is a GPU."""
+def _by_platform(platform: str, kernel: Form, xla: Form) -> Form:
+    """Arrays can sit on the CPU of a machine whose default device is an accelerator."""
 
     def form(settings: Any, *arrays: Any) -> Any:
-        cuda, default = functools.partial(gpu, settings), functools.partial(xla, settings)
-        return lax.platform_dependent(*arrays, cuda=cuda, default=default)
+        forms = {platform: kernel, "default": xla}
+        return lax.platform_dependent(
+            *arrays, **{name: functools.partial(form, settings) for name, form in forms.items()}
+        )
 
     return form
 

@@ -73,7 +73,7 @@ def test_auto_follows_arrays_placed_on_the_cpu():
 
 
 def test_a_named_backend_never_falls_back():
-    with pytest.raises(NotImplementedError, match="no TPU kernel"):
+    with pytest.raises(ValueError, match="backend='tpu'"):
         ops.route(np.zeros(4), 1, backend="tpu")
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(ValueError, match="is a CPU"):
         ops.route(np.zeros(4), 1, backend="gpu")
