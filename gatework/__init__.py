@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from gatework import formats, graphs, ops
-from gatework.formats import Precision
+from gatework.formats import Precision, Quantized
 from gatework.ops.explain import explain
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Generation",
     "Precision",
+    "Quantized",
     "capture",
     "explain",
     "formats",

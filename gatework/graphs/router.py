@@ -3,10 +3,12 @@
 from jaxtyping import Array, Float
 
 from gatework import ops
+from gatework.formats import Quantized
 from gatework.formats.rounding import narrow
 from gatework.graphs.graph import compiled
 from gatework.ops import checks
-from gatework.ops.backends import Backend, unless_plain
+from gatework.ops.backends import Backend
+from gatework.ops.linear import backend_for
 from gatework.ops.norm import rms_norm
 
 
@@ -14,7 +16,7 @@ from gatework.ops.norm import rms_norm
 def affine_router(
     x: Float[Array, "*batch hidden"],
     norm_scale: Float[Array, " hidden"],
-    weight: Float[Array, "experts hidden"],
+    weight: Float[Array, "experts hidden"] | Quantized,
     expert_scale: Float[Array, " experts"],
     *,
     k: int = 8,
@@ -29,5 +31,6 @@ def affine_router(
     norm_scale = checks.floats("affine_router", "norm_scale", norm_scale)
     checks.shape("affine_router", "norm_scale", norm_scale, x.shape[-1:], "[hidden]")
     normalized = narrow(rms_norm(x, eps) * norm_scale, x.dtype)
-    logits = ops.linear(normalized, weight, out_dtype="float32", backend=unless_plain(backend))
+    product = backend_for(backend, weight)
+    logits = ops.linear(normalized, weight, out_dtype="float32", backend=product)
     return ops.route(narrow(logits, x.dtype), k, expert_scale=expert_scale, backend=backend)

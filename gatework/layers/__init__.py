@@ -2,6 +2,6 @@
 
 from gatework.layers.decoder import Cache, Decoder
 from gatework.layers.probes import capture, log_probs
-from gatework.layers.settings import replace
+from gatework.layers.settings import quantize, replace
 
-__all__ = ["Cache", "Decoder", "capture", "log_probs", "replace"]
+__all__ = ["Cache", "Decoder", "capture", "log_probs", "quantize", "replace"]

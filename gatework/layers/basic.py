@@ -2,18 +2,36 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework import ops
-from gatework.layers.weights import Blank, matrix
+from gatework.formats import Quantized
+from gatework.layers.weights import Blank, matrix, parts_of
+from gatework.ops.backends import Backend
+from gatework.ops.linear import backend_for
 from gatework.ops.norm import rms_norm
 
 type Projection = Callable[[Array], Array]
 
 
-class Linear(nnx.Module):
+class Matrix(nnx.Module):
+    """A weight [out, in], dense or quantized, and how to multiply by it."""
+
+    weight: nnx.Variable
+    backend: Backend = "auto"
+
+    def times(self, x: Float[Array, "*batch in"], dtype: DTypeLike) -> Float[Array, "*batch out"]:
+        products = [
+            ops.linear(x, part, out_dtype=dtype, backend=backend_for(self.backend, part))
+            for part in parts_of(self.weight.get_value())
+        ]
+        return jnp.concatenate(products, axis=-1)
+
+
+class Linear(Matrix):
     """Several `outputs` make a fused projection. With `wide`, the result stays float32."""
 
     def __init__(self, inputs: int, *outputs: int, bias: bool = False, wide: bool = False) -> None:
@@ -24,8 +42,8 @@ class Linear(nnx.Module):
     def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
         dtype = jnp.float32 if self.wide else x.dtype
         if self.bias is None:
-            return ops.linear(x, self.weight[...], out_dtype=dtype)
-        return (ops.linear(x, self.weight[...], out_dtype="float32") + self.bias[...]).astype(dtype)
+            return self.times(x, dtype)
+        return (self.times(x, "float32") + self.bias[...]).astype(dtype)
 
 
 def project(layer: Projection, x: Array) -> Array:
@@ -33,15 +51,20 @@ def project(layer: Projection, x: Array) -> Array:
     return layer(x).astype(x.dtype)
 
 
-class Embedding(nnx.Module):
+class Embedding(Matrix):
     def __init__(self, vocabulary: int, size: int, scale: float = 1.0) -> None:
         self.weight = matrix(vocabulary, size)
         self.scale = scale
 
-    def __call__(self, tokens: Int32[Array, "*batch"]) -> Float[Array, "*batch size"]:
-        """An id outside the vocabulary gives NaN."""
-        rows = self.weight[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
-        return rows * self.scale
+    def __call__(
+        self, tokens: Int32[Array, "*batch"], dtype: DTypeLike = "float32"
+    ) -> Float[Array, "*batch size"]:
+        """A quantized table gives `dtype`. An id outside the vocabulary gives NaN."""
+        rows = jax.tree.map(
+            lambda table: table.at[tokens].get(mode="fill", wrap_negative_indices=False),
+            self.weight.get_value(),
+        )
+        return (rows.dequantize(dtype) if isinstance(rows, Quantized) else rows) * self.scale
 
 
 class RMSNorm(nnx.Module):

@@ -12,7 +12,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Int32
 
-from gatework import graphs, ops
+from gatework import graphs
 from gatework.formats import Precision
 from gatework.layers.basic import Embedding, Linear, RMSNorm
 from gatework.layers.padding import Packing
@@ -146,7 +146,7 @@ class Decoder(nnx.Module):
         run = Run(tokens.shape[1], offsets, counts, self.precision, self.backend, tap)
         if (real := run.real) is not None:
             tokens = jnp.where(real, tokens, 0)
-        x, states = run.site("embed", self.embed(tokens)), []
+        x, states = run.site("embed", self.embed(tokens, self.dtype)), []
         for index, (layer, extras) in enumerate(self.layers_with_inputs(tokens, x)):
             x, state = layer(x, cache and cache.layers[index], run.in_layer(index), *extras)
             x = run.in_layer(index).site("residual", x)
@@ -167,7 +167,7 @@ class Decoder(nnx.Module):
     ) -> Float[Array, "*batch vocabulary"]:
         x = self.norm(x)
         if self.head is None:
-            logits = ops.linear(x, self.embed.weight[...], out_dtype="float32")
+            logits = self.embed.times(x, "float32")
         else:
             logits = self.head(x).astype(jnp.float32)
         logits *= self.logit_scale

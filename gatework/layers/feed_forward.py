@@ -47,8 +47,8 @@ class Experts(nnx.Module):
         return ops.experts(
             x,
             run.site("routing", routing),
-            self.gate_up[...],
-            self.down[...],
+            self.gate_up.get_value(),
+            self.down.get_value(),
             activation=gated_activation(self.gating, run.precision.rounding),
             backend=unless_plain(run.backend),
         )

@@ -1,15 +1,20 @@
-"""Changes how a model computes, and keeps its weights."""
+"""New models from old: other settings, another dtype, or quantized weights."""
 
 import fnmatch
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import DTypeLike
+from jaxtyping import ArrayLike, DTypeLike
 
-from gatework.formats import Precision
+from gatework.formats import Precision, Quantized
+from gatework.formats.schemes import quantize_array, scheme
+from gatework.layers.basic import Matrix
 from gatework.layers.decoder import Decoder
-from gatework.layers.weights import named_weights, stays_float32
+from gatework.layers.filling import Filling
+from gatework.layers.quantizing import Formats
+from gatework.layers.weights import named_modules, named_weights, parts_of
 from gatework.ops import checks
 from gatework.ops.backends import BACKENDS, Backend
 
@@ -25,10 +30,45 @@ def replace(
     model = jax.tree.map(lambda weight: weight, model)
     configure(model, precision, backend)
     if dtype is not None:
-        dtype = model_dtype(dtype)
-        for _, weight in named_weights(model):
-            if not stays_float32(weight) and jnp.issubdtype(weight.dtype, jnp.floating):
-                weight.set_value(weight.get_value().astype(dtype))
+        filling = Filling(model, model_dtype(dtype))
+        for path, weight in named_weights(model):
+            if any(map(_is_dense, parts_of(weight.get_value()))):
+                filling.put(path, weight.get_value())
+    return model
+
+
+def _is_dense(part: Any) -> bool:
+    return not isinstance(part, Quantized) and jnp.issubdtype(part.dtype, jnp.floating)
+
+
+@overload
+def quantize(
+    array_or_model: Decoder, format: Formats, *, group_size: int | None = None
+) -> Decoder: ...
+@overload
+def quantize(
+    array_or_model: ArrayLike, format: str, *, group_size: int | None = None
+) -> Quantized: ...
+def quantize(array_or_model: Any, format: Any, *, group_size: int | None = None) -> Any:
+    """An array gives a `Quantized`. A model gives a new model, which shares its other weights.
+
+    Args:
+        format: "q8_0", or "affine" and 2, 3, 4, 5, 6 or 8. Every matrix of a model takes it, and
+            routers keep 8 bits. Or a mapping from globs over a model's weight paths to a format,
+            a (format, group size) pair, or None. The glob that matches the fewest weights wins.
+            A weight that gets None, or that no glob matches, stays as it is.
+        group_size: 32, 64 (the default) or 128 columns share an affine scale.
+    """
+    if isinstance(array_or_model, Quantized):
+        raise TypeError("quantize: the array is quantized already; pass its dequantize().")
+    if not isinstance(array_or_model, Decoder):
+        return quantize_array(array_or_model, scheme(format, group_size))
+    if format is None:
+        scheme(format)
+    model = replace(array_or_model)
+    filling = Filling(model, None, format, group_size=group_size)
+    for path in filling.schemes:
+        filling.put(path, filling.weights[path].get_value())
     return model
 
 
@@ -37,7 +77,9 @@ def configure(model: Decoder, precision: Precision | None, backend: Backend | No
         checks.one_of("model", "backend", backend, BACKENDS)
         if backend == "tpu":
             raise NotImplementedError("There are no TPU kernels; use backend='auto' or 'xla'.")
-        model.backend = backend
+        for _, module in named_modules(model):
+            if isinstance(module, Decoder | Matrix):
+                module.backend = backend
     if precision is None:
         return
     if not isinstance(precision, Precision):

@@ -2,8 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 from flax import nnx
+from jaxtyping import Array
+
+from gatework.formats import Quantized
+
+# A tuple is a fused projection whose parts differ in format. They join along the outputs.
+type Weight = Array | Quantized | tuple[Array | Quantized, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +35,26 @@ def stays_float32(weight: nnx.Variable) -> bool:
     return weight.get_metadata().get("float32", False)
 
 
+def parts_of(weight: Any) -> tuple[Any, ...]:
+    return weight if isinstance(weight, tuple) else (weight,)
+
+
+def shape_of(weight: Any) -> tuple[int, ...]:
+    if not isinstance(weight, tuple):
+        return weight.shape
+    *leading, _, inputs = weight[0].shape
+    return *leading, sum(part.shape[-2] for part in weight), inputs
+
+
 def named_weights(module: nnx.Module) -> Iterator[tuple[str, nnx.Variable]]:
+    return _named(module, nnx.Variable)
+
+
+def named_modules(module: nnx.Module) -> Iterator[tuple[str, nnx.Module]]:
+    return _named(module, nnx.Module)
+
+
+def _named(module: nnx.Module, kind: type) -> Iterator[tuple[str, Any]]:
     for path, node in nnx.iter_graph(module):
-        if isinstance(node, nnx.Variable):
+        if isinstance(node, kind):
             yield ".".join(map(str, path)), node

@@ -12,6 +12,8 @@ from jaxtyping import Array, DTypeLike
 
 from gatework.formats import Precision
 from gatework.layers import Decoder
+from gatework.layers.filling import Filling
+from gatework.layers.quantizing import Formats
 from gatework.layers.settings import configure, model_dtype
 from gatework.layers.weights import named_weights, stays_float32
 from gatework.models.presets import PRESETS
@@ -24,6 +26,7 @@ def from_config(
     *,
     seed: int = 0,
     dtype: DTypeLike = "bfloat16",
+    quantize: Formats | None = None,
     precision: Precision | None = None,
     backend: Backend = "auto",
 ) -> Decoder:
@@ -35,13 +38,14 @@ def from_config(
     family, resolved = resolve(config)
     model, dtype, key = family.build(resolved), model_dtype(dtype), jax.random.key(seed)
     configure(model, precision, backend)
-    for path, weight in named_weights(model):
+    filling = Filling(model, dtype, quantize)
+    for path, weight in list(named_weights(model)):
         blank, stored = weight.get_value(), np.dtype("float32") if stays_float32(weight) else dtype
         if blank.std:
             stream = np.uint32(zlib.crc32(path.encode()))
-            weight.set_value(_normal(key, stream, blank.mean, blank.std, blank.shape, stored))
+            filling.put(path, _normal(key, stream, blank.mean, blank.std, blank.shape, stored))
         else:
-            weight.set_value(jax.device_put(np.full(blank.shape, blank.mean, stored)))
+            filling.put(path, np.full(blank.shape, blank.mean, stored))
     return model
 
 

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
+from gatework.formats import Quantized
+
 FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
@@ -21,6 +23,14 @@ def floats(op: str, name: str, value: ArrayLike, min_rank: int = 0) -> Array:
     if array.ndim < min_rank:
         raise ValueError(f"{op}: {name} has shape {array.shape}; it needs {min_rank} or more axes.")
     return array
+
+
+def weight(op: str, name: str, value: ArrayLike | Quantized, min_rank: int) -> Array | Quantized:
+    if not isinstance(value, Quantized):
+        return floats(op, name, value, min_rank)
+    if value.ndim < min_rank:
+        raise ValueError(f"{op}: {name} has shape {value.shape}; it needs {min_rank} or more axes.")
+    return value
 
 
 def integers(op: str, name: str, value: ArrayLike) -> Array:
@@ -38,7 +48,7 @@ def booleans(op: str, name: str, value: ArrayLike) -> Array:
 
 
 def shape(
-    op: str, name: str, array: Array | np.ndarray, expected: Sequence[Any], meaning: str
+    op: str, name: str, array: Array | np.ndarray | Quantized, expected: Sequence[Any], meaning: str
 ) -> None:
     if array.shape != tuple(expected):
         raise ValueError(

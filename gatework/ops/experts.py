@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int32
 
+from gatework.formats import Quantized
 from gatework.ops import checks
 from gatework.ops.backends import Backend, dispatch
-from gatework.ops.linear import multiply_and_sum, product
+from gatework.ops.linear import Weight, multiply_and_sum, product
 from gatework.ops.route import Routing
 
 type Activation = Callable[[Array, Array], Array]
@@ -22,8 +23,8 @@ _GATHERED_BYTES = 2**28
 def experts(
     x: Float[ArrayLike, "*batch D"],
     routing: Routing,
-    gate_up: Float[ArrayLike, "E 2*I D"],
-    down: Float[ArrayLike, "E D I"],
+    gate_up: Float[ArrayLike, "E 2*I D"] | Quantized,
+    down: Float[ArrayLike, "E D I"] | Quantized,
     *,
     activation: Activation,
     backend: Backend = "auto",
@@ -35,7 +36,7 @@ def experts(
     """
     op = "experts"
     x = checks.floats(op, "x", x, 1)
-    gate_up, down = checks.floats(op, "gate_up", gate_up, 3), checks.floats(op, "down", down, 3)
+    gate_up, down = checks.weight(op, "gate_up", gate_up, 3), checks.weight(op, "down", down, 3)
     indices = checks.integers(op, "routing.indices", routing[0])
     weights = checks.floats(op, "routing.weights", routing[1], 1)
     count, width, inner = down.shape[0], x.shape[-1], down.shape[-1]
@@ -54,7 +55,7 @@ def experts(
 
 
 def _xla(
-    activation: Activation, x: Array, indices: Array, weights: Array, gate_up: Array, down: Array
+    activation: Activation, x: Array, indices: Array, weights: Array, gate_up: Weight, down: Weight
 ) -> Array:
     if indices.size == 0:
         return jnp.zeros_like(x)
@@ -72,26 +73,21 @@ def _pair_by_pair(
     activation: Activation,
     rows: Array,
     chosen: Int32[Array, "tokens k"],
-    gate_up: Array,
-    down: Array,
+    gate_up: Weight,
+    down: Weight,
 ) -> Float[Array, "pairs D"]:
     """For decoding: each (token, expert) pair reads its expert in place."""
-
-    def times(weight: Array, x: Array) -> Array:
-        return multiply_and_sum(x, lambda part: weight.at[chosen.ravel(), :, part].get(mode="clip"))
-
-    inputs = jnp.repeat(rows, chosen.shape[1], axis=0)
-    return times(
-        down, activation(*jnp.split(times(gate_up, inputs).astype(rows.dtype), 2, axis=-1))
-    )
+    inputs, experts = jnp.repeat(rows, chosen.shape[1], axis=0), chosen.ravel()
+    gate, up = jnp.split(multiply_and_sum(inputs, gate_up, experts).astype(rows.dtype), 2, axis=-1)
+    return multiply_and_sum(activation(gate, up), down, experts)
 
 
 def _in_tiles(
     activation: Activation,
     rows: Array,
     chosen: Int32[Array, "tokens k"],
-    gate_up: Array,
-    down: Array,
+    gate_up: Weight,
+    down: Weight,
 ) -> Float[Array, "pairs D"]:
     """For many tokens: pairs are sorted into tiles of rows that share an expert."""
     count, width = down.shape[:2]
@@ -120,7 +116,7 @@ def _in_tiles(
         tiles = lax.fori_loop(0, steps, overwrite, rows[sources].reshape(*shape, tile_rows, width))
         return tiles.reshape(-1, width)[slots].astype(jnp.float32)
 
-    gathered = most_tiles * (gate_up.size // count) * gate_up.dtype.itemsize
+    gathered = most_tiles * (gate_up.size // count) * rows.dtype.itemsize
     few_steps = min(-(-gathered // _GATHERED_BYTES), most_tiles)
     return lax.platform_dependent(cpu=lambda: run(most_tiles), default=lambda: run(few_steps))
 

@@ -1,29 +1,36 @@
 """A matrix product with a weight stored [out, in]."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, DTypeLike, Float
+from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int32
 
+from gatework.formats import Quantized
+from gatework.formats.packing import PLANAR_BITS, TILE_WORDS, in_runs
+from gatework.formats.quantized import Q8_0_ZERO
 from gatework.ops import checks
-from gatework.ops.backends import Backend, dispatch
+from gatework.ops.backends import Backend, dispatch, unless_plain
+
+type Weight = Float[Array, "*batch out in"] | Quantized
 
 _SLICES = 8
 
 
 def linear(
     x: Float[ArrayLike, "*batch in"],
-    weight: Float[ArrayLike, "out in"],
+    weight: Float[ArrayLike, "out in"] | Quantized,
     *,
     out_dtype: DTypeLike | None = None,
     backend: Backend = "auto",
 ) -> Float[Array, "*batch out"]:
-    """x @ weight.T, accumulated in float32 and rounded to `out_dtype` (default: x's dtype)."""
-    x, weight = checks.floats("linear", "x", x, 1), checks.floats("linear", "weight", weight, 2)
+    """x @ weight.T, accumulated in float32 and rounded to `out_dtype` (default: x's dtype).
+
+    Under a 16-bit x, quantized weights may be rounded to x's dtype first.
+    """
+    x, weight = checks.floats("linear", "x", x, 1), checks.weight("linear", "weight", weight, 2)
     checks.shape("linear", "weight", weight, (weight.shape[0], x.shape[-1]), "[out, in]")
     dtype = jnp.dtype(x.dtype if out_dtype is None else out_dtype)
     if dtype not in checks.FLOATS:
@@ -31,28 +38,38 @@ def linear(
     return dispatch("linear", backend, (x, weight), dtype, xla=product)
 
 
+def backend_for(backend: Backend, weight: Weight) -> Backend:
+    """What a composite passes on. It names a kernel only for a format that has one."""
+    return unless_plain(backend)
+
+
 def product(
-    dtype: DTypeLike, x: Float[Array, "*batch in"], weight: Float[Array, "out in"]
+    dtype: DTypeLike, x: Float[Array, "*batch in"], weight: Weight
 ) -> Float[Array, "*batch out"]:
-    if math.prod(x.shape[:-1]) != 1:
-        return _dot(x, weight, dtype if dtype == x.dtype == weight.dtype else jnp.float32).astype(
-            dtype
-        )
-    return _one_row(x, weight).astype(dtype)
+    if math.prod(x.shape[:-1]) == 1:
+        return _one_row(x, weight).astype(dtype)
+    direct = dtype == x.dtype and (isinstance(weight, Quantized) or dtype == weight.dtype)
+    return _dot(x, weight, dtype if direct else jnp.float32).astype(dtype)
 
 
 def multiply_and_sum(
-    x: Float[Array, "*batch in"], columns: Callable[[slice], Float[Array, "*#batch out some"]]
+    x: Float[Array, "*batch in"], weight: Weight, experts: Int32[Array, "*batch"] | None = None
 ) -> Float[Array, "*batch out"]:
     """Each row times its own weight, which is read once and as it is stored.
 
-    Given one row, XLA's dot first copies the whole weight to float32. `columns` gives a range of
-    the weight's columns, so that a gather of experts fuses in too.
+    Given one row, XLA's dot first copies the whole weight to float32. With `experts`, the weight
+    is [E, out, in], and each row takes the expert that it names.
     """
+
+    def select(array: Array, part: slice = slice(None)) -> Array:
+        return array[:, part] if experts is None else array.at[experts, :, part].get(mode="clip")
+
+    if isinstance(weight, Quantized):
+        return _packed_multiply_and_sum(x.astype(jnp.float32), jax.tree.map(select, weight))
     width = x.shape[-1]
 
     def terms(part: slice) -> Array:
-        return x[..., None, part].astype(jnp.float32) * columns(part).astype(jnp.float32)
+        return x[..., None, part].astype(jnp.float32) * select(weight, part).astype(jnp.float32)
 
     def whole() -> Array:
         return terms(slice(None)).sum(axis=-1)
@@ -66,7 +83,31 @@ def multiply_and_sum(
     return whole() if width % _SLICES != 0 else lax.platform_dependent(cpu=in_slices, default=whole)
 
 
-def _dot(x: Array, weight: Array, result: DTypeLike = jnp.float32) -> Array:
+def _packed_multiply_and_sum(x: Array, weight: Quantized) -> Array:
+    if weight.bits not in PLANAR_BITS:
+        return (x[..., None, :] * weight.dequantize()).sum(axis=-1)
+    # Each group is summed to 8 values before it is scaled, in one vectorised loop.
+    slots = 16 // weight.bits
+    x = in_runs(x, weight.group_size)[..., None, :, :]
+    words = in_runs(weight.codes, weight.group_size // slots)
+    zero, mask = Q8_0_ZERO if weight.biases is None else 0, 2**weight.bits - 1
+    sums = jnp.zeros((), jnp.float32)
+    for index, columns in enumerate(jnp.unstack(in_runs(x, TILE_WORDS), axis=-2)):
+        tile, slot = divmod(index, slots)
+        tile_words = words[..., tile * TILE_WORDS : (tile + 1) * TILE_WORDS].astype(jnp.int32)
+        sums += ((tile_words >> slot * weight.bits & mask) - zero).astype(jnp.float32) * columns
+    sums *= weight.scales.astype(jnp.float32)[..., None]
+    if weight.biases is not None:
+        sums += weight.biases.astype(jnp.float32)[..., None] * in_runs(x, TILE_WORDS).sum(axis=-2)
+    on_cpu = lax.platform_dependent(sums, cpu=lax.optimization_barrier, default=lambda sums: sums)
+    return on_cpu.sum(axis=(-2, -1))
+
+
+def _dot(x: Array, weight: Weight, result: DTypeLike = jnp.float32) -> Array:
+    if isinstance(weight, Quantized):
+        # The dense copy is made only once x is ready, and is not kept for the gradient.
+        x, weight = lax.optimization_barrier((x, weight))
+        return jax.checkpoint(lambda x, w: _dot(x, w.dequantize(x.dtype), result))(x, weight)
     common = jnp.promote_types(x.dtype, weight.dtype)
     return jnp.einsum(
         "...i,oi->...o",
@@ -79,17 +120,18 @@ def _dot(x: Array, weight: Array, result: DTypeLike = jnp.float32) -> Array:
 
 # Under vmap or a derivative, one row is many again, and a dot is the better form.
 @jax.custom_batching.custom_vmap
-def _unbatched_row(x: Array, weight: Array) -> Array:
-    return multiply_and_sum(x, lambda part: weight[:, part])
+def _unbatched_row(x: Array, weight: Weight) -> Array:
+    return multiply_and_sum(x, weight)
 
 
 @_unbatched_row.def_vmap
-def _many_rows(_: int, batched: list[bool], x: Array, weight: Array) -> tuple[Array, bool]:
-    return jax.vmap(_dot, tuple(0 if mapped else None for mapped in batched))(x, weight), True
+def _many_rows(_: int, batched: list[Any], x: Array, weight: Weight) -> tuple[Array, bool]:
+    axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
+    return jax.vmap(_dot, axes)(x, weight), True
 
 
 @jax.custom_jvp
-def _one_row(x: Array, weight: Array) -> Array:
+def _one_row(x: Array, weight: Weight) -> Array:
     return _unbatched_row(x, weight)
 
 

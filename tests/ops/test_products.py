@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from gatework import graphs, ops
+from gatework.formats.schemes import quantize_array, scheme
 from tests import references
 from tests.references import f64, relative_error
 
@@ -40,6 +41,55 @@ def test_partial_tiles(rows, outputs):
     assert (ops.linear(ones((rows, 544)), ones((outputs, 544))) == 544).all()
 
 
+def quantized(weight, format, group_size=None):
+    return quantize_array(weight, scheme(format, group_size))
+
+
+@pytest.mark.parametrize(
+    ("format", "group", "dtype", "batch"),
+    [
+        ("q8_0", 32, "bfloat16", (1,)),
+        ("q8_0", 32, "float32", (2, 9)),
+        ("affine8", 64, "float16", (3,)),
+        ("affine8", 128, "float32", ()),
+        ("affine4", 64, "bfloat16", (70,)),
+        ("affine4", 32, "float32", (1, 1)),
+    ],
+)
+def test_quantized_linear(format, group, dtype, batch):
+    rng = np.random.default_rng(0)
+    x = jnp.asarray(rng.standard_normal((*batch, 5 * group)), dtype)
+    weight = quantized(jnp.asarray(rng.standard_normal((77, 5 * group)), "bfloat16"), format, group)
+    out = ops.linear(x, weight)
+    assert out.dtype == dtype
+    assert relative_error(out, f64(x) @ f64(weight.dequantize()).T) < BAR[dtype]
+
+
+@pytest.mark.parametrize(("bits", "rows"), [(2, 1), (3, 4), (5, 1), (6, 0)])
+def test_widths_that_have_no_kernel(bits, rows):
+    rng = np.random.default_rng(0)
+    x, weight = (rng.standard_normal((size, 128), np.float32) for size in (rows, 9))
+    weight = quantized(weight, f"affine{bits}")
+    np.testing.assert_allclose(ops.linear(x, weight), x @ f64(weight.dequantize()).T, atol=2e-5)
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 32), (50, 96)])
+def test_partial_tiles_of_q8_0(rows, outputs):
+    out = ops.linear(jnp.ones((rows, 544)), quantized(jnp.ones((outputs, 544)), "q8_0"))
+    np.testing.assert_allclose(out, np.full((rows, outputs), 543.967), atol=1e-3)
+
+
+def test_quantized_linear_under_vmap_and_grad():
+    rng = np.random.default_rng(0)
+    x, weight = (rng.standard_normal((rows, 64), np.float32) for rows in (3, 5))
+    weight = quantized(weight, "affine4")
+    dense = f64(weight.dequantize())
+    np.testing.assert_allclose(jax.vmap(ops.linear, (0, None))(x, weight), x @ dense.T, atol=1e-5)
+    for rows in x[:1], x:
+        gradient = jax.jit(jax.grad(lambda x, w: ops.linear(x, w).sum()))(rows, weight)
+        np.testing.assert_allclose(gradient[0], dense.sum(axis=0), atol=1e-5)
+
+
 def test_float32_is_not_tf32():
     assert (ops.linear(jnp.full((64, 64), 1 + 2**-12), jnp.ones((64, 64))) == 64.015625).all()
 
@@ -61,9 +111,9 @@ def test_one_row_makes_no_float32_copy_of_the_weight():
     assert program.memory_analysis().temp_size_in_bytes < weight.size
 
 
-def expert_inputs(tokens, count, dtype="float32", k=2):
+def expert_inputs(tokens, count, dtype="float32", k=2, width=24, inner=10):
     rng = np.random.default_rng(0)
-    shapes = (*tokens, 24), (count, 2 * 10, 24), (count, 24, 10)
+    shapes = (*tokens, width), (count, 2 * inner, width), (count, width, inner)
     x, gate_up, down = (jnp.asarray(rng.standard_normal(shape) / 2, dtype) for shape in shapes)
     # Skewed: the last experts get most tokens, and some get none.
     logits = rng.standard_normal((*tokens, count)) + np.linspace(0, 6, count)
@@ -85,6 +135,18 @@ def test_experts(tokens, count, dtype):
     out = ops.experts(x, routing, gate_up, down, activation=swiglu)
     assert out.dtype == dtype
     assert relative_error(out, references.experts(x, *routing, gate_up, down)) < BAR[dtype]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "format", "dtype"),
+    [((2,), "q8_0", "float32"), ((1,), "affine4", "float16"), ((41,), "affine4", "bfloat16")],
+)
+def test_quantized_experts(tokens, format, dtype):
+    x, routing, *weights = expert_inputs(tokens, 6, dtype, width=96, inner=32)
+    weights = [quantized(weight, format, 32) for weight in weights]
+    out = ops.experts(x, routing, *weights, activation=swiglu)
+    exact = references.experts(x, *routing, *(weight.dequantize() for weight in weights))
+    assert relative_error(out, exact) < BAR[dtype]
 
 
 @pytest.mark.parametrize("gathered_bytes", [1, 7000, 2**28])

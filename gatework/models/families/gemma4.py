@@ -163,7 +163,8 @@ class Gemma4(Decoder):
             return super().layers_with_inputs(tokens, x)
         shape = *tokens.shape, len(self.layers), -1
         projected = (project(self.per_layer_proj, x) * x.shape[-1] ** -0.5).reshape(shape)
-        both = self.per_layer_norm(projected) + self.per_layer_embed(tokens).reshape(shape)
+        own = self.per_layer_embed(tokens, x.dtype).reshape(shape)
+        both = self.per_layer_norm(projected) + own
         return zip(self.layers, zip(jnp.unstack(both * 0.5**0.5, axis=2)), strict=True)
 
 

@@ -1,0 +1,118 @@
+from pathlib import Path
+
+import gguf
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from gatework.formats import Quantized, schemes
+
+MLX = np.load(Path(__file__).parent / "fixtures" / "affine.npz")
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
+BITS, GROUPS, DTYPES = (2, 3, 4, 5, 6, 8), (32, 64, 128), ("float32", "bfloat16", "float16")
+
+
+def quantize(weight, format, group_size=None):
+    """`gw.quantize` for arrays, without Flax."""
+    return schemes.quantize_array(weight, schemes.scheme(format, group_size))
+
+
+@pytest.mark.parametrize("bits", BITS)
+@pytest.mark.parametrize("group", GROUPS)
+def test_affine_codes_are_those_of_mlx(bits, group):
+    # Each width meets each dtype, and so does each group size.
+    dtype = DTYPES[(BITS.index(bits) + GROUPS.index(group)) % 3]
+    words, factors, values = (
+        MLX[f"{dtype}.{bits}.{group}.{name}"] for name in ("words", "factors", "values")
+    )
+    ours = quantize(MLX["weight"].astype(dtype), f"affine{bits}", group)
+    our_words, *our_factors = ours.to_mlx()
+    np.testing.assert_array_equal(our_words, words)
+    np.testing.assert_array_equal(np.float32(our_factors), factors)
+    assert ours.scales.dtype == ours.biases.dtype == dtype
+    assert (ours.shape, ours.nbytes) == ((16, 256), words.nbytes + factors.astype(dtype).nbytes)
+
+    theirs = Quantized.from_mlx(words, *factors.astype(dtype), bits=bits, group_size=group)
+    np.testing.assert_allclose(np.asarray(theirs.dequantize())[8], values, atol=3e-7)
+    np.testing.assert_array_equal(theirs.codes, ours.codes)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_q8_0_bytes_are_those_of_gguf(dtype):
+    rng = np.random.default_rng(0)
+    weight = rng.standard_normal((2, 300, 544)) * 10.0 ** rng.integers(-7, 4, (2, 300, 1))
+    weight[0, 0] = np.tile([127, *np.arange(31) - 15.5], 17)  # halves round away from zero
+    weight = weight.astype(dtype)
+    blocks = gguf.quants.quantize(weight.astype(np.float32), Q8_0)
+    ours = quantize(weight, "q8_0")
+    np.testing.assert_array_equal(ours.to_q8_0(), blocks)
+    assert (ours.shape, ours.nbytes) == (weight.shape, blocks.nbytes)
+    values = Quantized.from_q8_0(blocks).dequantize()
+    np.testing.assert_array_equal(values, gguf.quants.dequantize(blocks, Q8_0))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_bits_survive_a_round_trip(seed):
+    rng = np.random.default_rng(seed)
+    leading = tuple(rng.integers(1, 4, rng.integers(0, 3)))
+    bits, group, groups = BITS[seed], int(rng.choice(GROUPS)), int(rng.integers(1, 4))
+    words = rng.integers(0, 2**32, (*leading, groups * group * bits // 32), np.uint32)
+    factors = rng.standard_normal((2, *leading, groups)).astype(rng.choice(DTYPES))
+    back = Quantized.from_mlx(words, *factors, bits=bits, group_size=group).to_mlx()
+    assert [np.asarray(x).tobytes() for x in back] == [x.tobytes() for x in (words, *factors)]
+    blocks = rng.integers(0, 256, (*leading, groups * 34), np.uint8)
+    blocks[..., 1::34] &= 0xBF  # finite scales
+    np.testing.assert_array_equal(Quantized.from_q8_0(blocks).to_q8_0(), blocks)
+
+
+@pytest.mark.parametrize("format", ["q8_0", "affine4"])
+@pytest.mark.parametrize("first", [0, 1e-37])
+def test_a_zero_scale_gives_zeros(format, first):
+    weight = np.float32([first] + [0] * 63)
+    assert (quantize(weight, format).dequantize() == 0).all()
+
+
+def test_division_is_corrected_where_hardware_approximates():
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((2, 100_000), np.float32)
+    off = ((a / b).view(np.int32) + rng.integers(-2, 3, a.size, np.int32)).view(np.float32)
+    np.testing.assert_array_equal(jax.jit(schemes.corrected)(off, a, b), a / b)
+
+
+def test_it_is_a_pytree_with_leading_axes():
+    weight = np.random.default_rng(0).standard_normal((3, 2, 64), np.float32)
+    whole = quantize(weight, "affine4")
+    mapped = jax.jit(jax.vmap(lambda rows: quantize(rows, "affine4")))(weight)
+    joined = Quantized.concatenate([whole[:1], whole[1:]])
+    for other in mapped, joined:
+        np.testing.assert_array_equal(other.dequantize(), whole.dequantize())
+    assert repr(whole[0]) == "Quantized(affine4, shape=(2, 64), group_size=64)"
+
+
+ONES = np.ones((2, 64), np.float32)
+WORDS = np.zeros((2, 8), np.uint32)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: quantize(ONES * 1e7, "q8_0"), r"reaches 1e\+07.*overflows float16"),
+        (lambda: quantize(ONES * np.nan, "q8_0"), "NaN or infinity"),
+        (lambda: quantize(ONES * np.inf, "affine4"), "NaN or infinity"),
+        (lambda: quantize(ONES, "affine7"), "format='affine7' must be one of q8_0"),
+        (lambda: quantize(ONES, "affine4", 48), "group_size=48"),
+        (lambda: quantize(ONES, "q8_0", 64), "group_size=64"),
+        (lambda: quantize(ONES, "affine4", 128), r"shape \(2, 64\)"),
+        (lambda: quantize(jnp.ones(64, int), "q8_0"), "dtype int32"),
+        (lambda: quantize(ONES, "q8_0").to_mlx(), "use to_q8_0"),
+        (lambda: quantize(ONES, "affine4").to_q8_0(), "use to_mlx"),
+        (lambda: quantize(ONES, "q8_0")[0, :32], "last axis"),
+        (lambda: Quantized.from_q8_0(np.zeros(33, np.uint8)), "34 bytes"),
+        (lambda: Quantized.from_mlx(WORDS, ONES, ONES, bits=4, group_size=64), "scales of shape"),
+        (lambda: Quantized.from_mlx(ONES, ONES, ONES, bits=4, group_size=64), "uint32"),
+    ],
+)
+def test_errors_name_the_cause(call, message):
+    with pytest.raises((ValueError, TypeError, IndexError), match=message):
+        call()
