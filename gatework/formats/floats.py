@@ -20,6 +20,10 @@ class FloatFormat:
     has_nan: bool = True
     has_negative_zero: bool = True
 
+    @property
+    def max_exponent(self) -> int:
+        return math.frexp(self.largest)[1] - 1
+
 
 def float_format(format: FormatLike) -> FloatFormat:
     """Resolves a dtype, a dtype's name, or an (exponent bits, mantissa bits) pair."""
@@ -38,8 +42,8 @@ def float_format(format: FormatLike) -> FloatFormat:
     ):
         raise ValueError(
             f"format={format!r} is not a signed float format. Use a name such as 'bfloat16', "
-            "'float16', 'float8_e4m3fn', 'float6_e2m3fn' or 'float4_e2m1fn', or a pair "
-            "(exponent bits, mantissa bits)."
+            "'float16', 'float8_e4m3fn', 'float6_e2m3fn' or 'float4_e2m1fn', a pair "
+            "(exponent bits, mantissa bits), or a block format: 'mxfp4', 'mxfp8' or 'nvfp4'."
         )
     with np.errstate(invalid="ignore"):
         infinity, nan, zero = np.array([np.inf, np.nan, -0.0]).astype(dtype).astype(np.float64)

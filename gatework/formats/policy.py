@@ -5,7 +5,8 @@ import fnmatch
 from collections.abc import Mapping
 from typing import Literal
 
-from gatework.formats.floats import FormatLike, float_format
+from gatework.formats.blocks import number_format
+from gatework.formats.floats import FormatLike
 
 type Rounding = Literal["once", "activation", "stepwise"]
 
@@ -35,7 +36,7 @@ class Precision:
             raise ValueError(f"Precision: rounding={self.rounding!r} must be one of {ROUNDINGS}.")
         object.__setattr__(self, "sites", dict(self.sites))
         for format in self.state, self.kv_cache or "float32", self.router, *self.sites.values():
-            float_format(format)
+            number_format(format)
 
     def __hash__(self) -> int:
         return hash((self.rounding, *self.sites))
