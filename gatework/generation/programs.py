@@ -1,7 +1,7 @@
 """The compiled programs of generation, and the few shapes that they are compiled for."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +10,9 @@ from jaxtyping import Array, Int32
 
 from gatework import ops
 from gatework.generation.sampling import Draws
-from gatework.layers import Cache
-from gatework.ops.backends import default_device
+from gatework.layers import Cache, Decoder
+from gatework.layers.sharding import Split, on_mesh
+from gatework.ops.backends import Backend, default_device
 
 _CPU_PIECES, _ACCELERATOR_PIECES = (16, 64, 256), (64, 512, 4096)
 _TOKENS_IN_A_PIECE = 16384
@@ -29,41 +30,51 @@ class Programs(NamedTuple):
 
 @functools.lru_cache(maxsize=16)
 def programs_for(structure: Any) -> Programs:
-    def start(weights: list[Array], batch: int, capacity: int) -> Cache:
-        return structure.unflatten(weights).init_cache(batch, capacity)
+    def jit(step: Callable[..., Any], **settings: Any) -> Any:
+        def program(weights: list[Array], *arguments: Any) -> Any:
+            model = structure.unflatten(weights)
+            return on_mesh(model.mesh, step, model, *arguments)
 
-    def prefill(weights: list[Array], cache: Cache, tokens: Array, counts: Array) -> Cache:
-        return structure.unflatten(weights).advance(tokens, counts, cache)[1]
+        program.__name__ = step.__name__
+        return jax.jit(program, compiler_options=COMPILER_OPTIONS, **settings)
+
+    def prefill(model: Decoder, cache: Cache, tokens: Array, counts: Array) -> Cache:
+        return model.advance(tokens, counts, cache)[1]
 
     def decode(
-        weights: list[Array],
-        cache: Cache,
-        last: Int32[Array, " B"],
-        draws: Draws | None,
-        top_k: int,
+        model: Decoder, cache: Cache, last: Int32[Array, " B"], draws: Draws | None, top_k: int
     ) -> tuple[Int32[Array, " B"], Cache]:
-        model = structure.unflatten(weights)
         x, cache = model.advance(last[:, None], None, cache)
-        logits = model.logits(x[:, 0])
-        if draws is None:
-            return ops.sample(logits, temperature=0, backend=model.backend), cache
-        keys = jax.random.wrap_key_data(jnp.asarray(draws.keys), impl="threefry2x32")
-        tokens = ops.sample(
-            logits,
-            jax.vmap(jax.random.fold_in)(keys, cache.lengths),
-            temperature=draws.temperature,
-            top_k=top_k,
-            top_p=draws.top_p,
-            min_p=draws.min_p,
-            backend=model.backend,
+        split, choose = (
+            Split(model.mesh, batch=len(x)),
+            functools.partial(_choose, model.backend, top_k),
         )
-        return tokens, cache
+        tokens = split.map(choose, ("batch",) * 3, "batch")(
+            model.logits(x[:, 0]), cache.lengths, draws
+        )
+        return split.constrain(tokens, ""), cache  # every host reads every row
 
-    jit = functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
     return Programs(
-        jit(start, static_argnums=(1, 2)),
+        jit(Decoder.init_cache, static_argnums=(1, 2)),
         jit(prefill, donate_argnums=1),
         jit(decode, donate_argnums=1, static_argnums=4),
+    )
+
+
+def _choose(
+    backend: Backend, top_k: int, logits: Array, lengths: Array, draws: Draws | None
+) -> Int32[Array, " B"]:
+    if draws is None:
+        return ops.sample(logits, temperature=0, backend=backend)
+    keys = jax.random.wrap_key_data(jnp.asarray(draws.keys), impl="threefry2x32")
+    return ops.sample(
+        logits,
+        jax.vmap(jax.random.fold_in)(keys, lengths),
+        temperature=draws.temperature,
+        top_k=top_k,
+        top_p=draws.top_p,
+        min_p=draws.min_p,
+        backend=backend,
     )
 
 

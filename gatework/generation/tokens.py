@@ -5,10 +5,12 @@ from typing import Any, Unpack
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from gatework.generation import disk_cache, sampling
 from gatework.generation.programs import capacity_for, pieces, programs_for
 from gatework.layers import Decoder
+from gatework.layers.sharding import Split
 from gatework.ops import checks
 from gatework.ops.backends import check_runnable
 
@@ -74,10 +76,14 @@ class Decoding:
         # A prompt's last token is the first decode step, so prefill needs no head and no sampler.
         last, draws = np.array([prompt[-1] for prompt in self.prompts], np.int32), self.draws
         cache = programs.start(weights, batch, capacity)
-        if getattr(weights[0], "committed", False):
-            # jit compiles again for an argument that was loose and is now tied to a device.
-            cache, last = jax.device_put((cache, last), weights[0].sharding)
-        last, draws = jax.device_put((last, draws))
+        # jit compiles again for an argument that was loose and is now tied to a device.
+        place = Split(self.model.mesh).sharding("")
+        if place is None and getattr(weights[0], "committed", False):
+            place = weights[0].sharding
+            cache = jax.device_put(cache, place)
+        elif place is not None and not place.is_fully_addressable:
+            draws = multihost_utils.broadcast_one_to_all(draws)  # each host drew its own seed
+        last, draws = jax.device_put((last, draws), place)
         for piece in pieces(batch, self.longest - 1, capacity):
             rows = [prompt[:-1][piece] for prompt in self.prompts]
             size, counts = piece.stop - piece.start, np.array([len(row) for row in rows], np.int32)

@@ -1,10 +1,12 @@
 """The attention mixer."""
 
+import functools
 from collections.abc import Callable
 from typing import Literal
 
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array, DTypeLike, Float
 
 from gatework import graphs
@@ -13,9 +15,11 @@ from gatework.layers.basic import Linear, RMSNorm, project
 from gatework.layers.kv_cache import KVCache, append
 from gatework.layers.rotary import Rotary
 from gatework.layers.run import Run
+from gatework.layers.sharding import Split
 from gatework.ops.attention import attention
-from gatework.ops.backends import unless_plain
 from gatework.ops.norm import rms_norm
+
+_HEADS = "batch - heads"
 
 
 class Attention(nnx.Module):
@@ -48,7 +52,7 @@ class Attention(nnx.Module):
         queries, keys = self.heads * self.head_size, self.key_heads * self.head_size
         outputs = (2 * queries if gated else queries, keys, keys)[: len(projects)]
         self.qkv = Linear(hidden, *outputs, bias=bias)
-        self.out = Linear(queries, hidden, bias=bias)
+        self.out = Linear(queries, hidden, bias=bias, split_by="inputs")
         self.q_norm = norm(self.head_size) if norm else None
         self.k_norm = norm(self.head_size) if norm and projects != "q" else None
         self.rotary, self.gated, self.window = rotary, gated, window
@@ -61,22 +65,27 @@ class Attention(nnx.Module):
         shape = batch, min(self.window or max_length, max_length), self.key_heads, self.head_size
         return KVCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
+    def placed(self, cache: KVCache | None, mesh: Mesh | None, batch: int) -> KVCache | None:
+        return Split(mesh, batch=batch, heads=self.key_heads).constrain(cache, _HEADS)
+
     def __call__(
         self, x: Float[Array, "B T hidden"], cache: KVCache | None, run: Run
     ) -> tuple[Float[Array, "B T hidden"], KVCache | None]:
-        tokens = x.shape[:2]
-        heads = project(self.qkv, x).reshape(*tokens, -1, self.head_size)
+        tokens, split = x.shape[:2], Split(run.mesh, batch=len(x), heads=self.key_heads)
+        heads = split.constrain(project(self.qkv, x), "batch").reshape(*tokens, -1, self.head_size)
         q, keys_and_values = jnp.split(heads, [self.heads * (1 + self.gated)], axis=2)
         if self.gated:
             q, gate = jnp.unstack(q.reshape(*tokens, self.heads, 2, self.head_size), axis=3)
         q = self.rotary(self.q_norm(q) if self.q_norm else q, run.positions)
         if self.projects != "q":
-            new = self._keys_and_values(keys_and_values, run)
+            new = split.constrain(self._keys_and_values(keys_and_values, run), _HEADS)
             run.shared[self.kind], cache = append(cache, new, run, self.window)
-        *visible, window = run.shared[self.kind]
-        out = attention(
-            q, *visible, scale=self.scale, window=window, backend=unless_plain(run.backend)
-        )
+        seen = run.shared[self.kind]
+        # cuDNN is a library that takes what it can, and not a kernel to be named.
+        backend = "auto" if run.backend == "gpu" else run.backend
+        attend = functools.partial(attention, scale=self.scale, window=seen.window, backend=backend)
+        mapped = split.map(attend, (_HEADS, _HEADS, _HEADS, "batch"), _HEADS)
+        out = mapped(q, seen.keys, seen.values, seen.offsets)
         if self.gated:
             out = graphs.sigmoid_gate(gate, out, rounding=run.precision.rounding)
         return project(self.out, out.reshape(*tokens, -1)), cache

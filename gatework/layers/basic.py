@@ -1,43 +1,94 @@
 """Linear maps, embeddings and norms."""
 
 from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework import ops
 from gatework.formats import Quantized
-from gatework.layers.weights import Blank, matrix, parts_of
+from gatework.layers.sharding import Split, columns_of
+from gatework.layers.weights import Blank, matrix, parts_of, shape_of
 from gatework.ops.backends import Backend
 from gatework.ops.linear import backend_for
 from gatework.ops.norm import rms_norm
 
 type Projection = Callable[[Array], Array]
+type SplitBy = Literal["outputs", "inputs", None]
 
 
 class Matrix(nnx.Module):
-    """A weight [out, in], dense or quantized, and how to multiply by it."""
+    """A weight [out, in], dense or quantized, and how to multiply by it.
+
+    Attributes:
+        split_by: the axis that a mesh splits first. With None every device holds the whole.
+    """
 
     weight: nnx.Variable
     backend: Backend = "auto"
+    mesh: Mesh | None = None
+    split_by: SplitBy = "outputs"
+
+    @property
+    def in_features(self) -> int:
+        return shape_of(self.weight.get_value())[1]
+
+    @property
+    def out_features(self) -> int:
+        return shape_of(self.weight.get_value())[0]
+
+    def sharding_of(self, name: str, part: Any) -> NamedSharding | None:
+        return self._split(part).sharding("outputs inputs") if name == "weight" else None
 
     def times(self, x: Float[Array, "*batch in"], dtype: DTypeLike) -> Float[Array, "*batch out"]:
-        products = [
-            ops.linear(x, part, out_dtype=dtype, backend=backend_for(self.backend, part))
-            for part in parts_of(self.weight.get_value())
-        ]
+        products = [self._times(x, part, dtype) for part in parts_of(self.weight.get_value())]
         return jnp.concatenate(products, axis=-1)
+
+    def _times(self, x: Array, weight: Any, dtype: DTypeLike) -> Array:
+        split, backend = self._split(weight, x.shape[:-1]), backend_for(self.backend, weight)
+
+        def product(x: Array, weight: Any) -> Array:
+            if not split.axes["inputs"]:
+                return ops.linear(x, weight, out_dtype=dtype, backend=backend)
+            partial = ops.linear(x, weight, out_dtype="float32", backend=backend)
+            return split.total("inputs")(partial).astype(dtype)
+
+        rows = _rows(x.ndim - 1)
+        return split.map(product, (f"{rows} inputs", "outputs inputs"), f"{rows} outputs")(
+            x, weight
+        )
+
+    def _split(self, weight: Any, batch: tuple[int, ...] = ()) -> Split:
+        sizes = {"outputs": weight.shape[0], "inputs": columns_of(weight)}
+        if self.split_by is None:
+            sizes = dict.fromkeys(sizes, 1)
+        elif self.split_by == "inputs":
+            sizes = dict(reversed(sizes.items()))
+        return Split(self.mesh, batch=batch[0] if batch else 1, **sizes)
+
+
+def _rows(rank: int) -> str:
+    return " ".join(["batch", *"-" * rank][:rank])
 
 
 class Linear(Matrix):
     """Several `outputs` make a fused projection. With `wide`, the result stays float32."""
 
-    def __init__(self, inputs: int, *outputs: int, bias: bool = False, wide: bool = False) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        *outputs: int,
+        bias: bool = False,
+        wide: bool = False,
+        split_by: SplitBy = "outputs",
+    ) -> None:
         self.weight = matrix(sum(outputs), inputs, parts=outputs)
         self.bias = nnx.Param(Blank((sum(outputs),), parts=outputs)) if bias else None
-        self.wide = wide
+        self.wide, self.split_by = wide, split_by
 
     def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
         dtype = jnp.float32 if self.wide else x.dtype
@@ -60,11 +111,22 @@ class Embedding(Matrix):
         self, tokens: Int32[Array, "*batch"], dtype: DTypeLike = "float32"
     ) -> Float[Array, "*batch size"]:
         """A quantized table gives `dtype`. An id outside the vocabulary gives NaN."""
-        rows = jax.tree.map(
-            lambda table: table.at[tokens].get(mode="fill", wrap_negative_indices=False),
-            self.weight.get_value(),
-        )
-        return (rows.dequantize(dtype) if isinstance(rows, Quantized) else rows) * self.scale
+        table, tokens = self.weight.get_value(), jnp.asarray(tokens)
+        split, rows = self._split(table, tokens.shape), _rows(tokens.ndim)
+
+        def look_up(tokens: Array, table: Any) -> Array:
+            places = tokens - split.start("outputs", table.shape[0])
+            found = jax.tree.map(lambda leaf: leaf.at[places].get(mode="clip"), table)
+            found = found.dequantize(dtype) if isinstance(found, Quantized) else found
+            return split.total("outputs")(_where_within(places, table.shape[0], found, 0))
+
+        found = split.map(look_up, (rows, "outputs inputs"), f"{rows} inputs")(tokens, table)
+        found = split.constrain(found, rows)
+        return _where_within(tokens, table.shape[0], found, jnp.nan) * self.scale
+
+
+def _where_within(places: Array, count: int, rows: Array, otherwise: float) -> Array:
+    return jnp.where(((places >= 0) & (places < count))[..., None], rows, otherwise)
 
 
 class RMSNorm(nnx.Module):

@@ -2,10 +2,12 @@
 
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array, DTypeLike, Float
 
 from gatework.layers.basic import Linear, project
 from gatework.layers.run import Run
+from gatework.layers.sharding import Split
 from gatework.layers.weights import Blank, matrix
 
 type History = Float[Array, "B width-1 channels"]
@@ -43,14 +45,18 @@ class GatedConvolution(nnx.Module):
     def __init__(self, hidden: int, width: int, bias: bool) -> None:
         self.in_proj = Linear(hidden, 3 * hidden, bias=bias)
         self.conv = Convolution(hidden, width, bias)
-        self.out = Linear(hidden, hidden, bias=bias)
+        self.out = Linear(hidden, hidden, bias=bias, split_by="inputs")
 
     def init_cache(self, batch: int, max_length: int, dtype: DTypeLike) -> History:
         return self.conv.init_cache(batch, dtype)
 
+    def placed(self, cache: History, mesh: Mesh | None, batch: int) -> History:
+        return Split(mesh, batch=batch).constrain(cache, "batch")
+
     def __call__(
         self, x: Float[Array, "B T hidden"], history: History | None, run: Run
     ) -> tuple[Float[Array, "B T hidden"], History]:
-        before, after, x = jnp.split(project(self.in_proj, x), 3, axis=-1)
+        projected = Split(run.mesh, batch=len(x)).constrain(project(self.in_proj, x), "batch")
+        before, after, x = jnp.split(projected, 3, axis=-1)
         mixed, history = self.conv(before * x, history, run)
         return project(self.out, (after * mixed).astype(x.dtype)), history

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Int32
 
 from gatework import graphs
@@ -17,6 +18,7 @@ from gatework.formats import Precision
 from gatework.layers.basic import Embedding, Linear, RMSNorm
 from gatework.layers.padding import Packing
 from gatework.layers.run import Run, Tap
+from gatework.layers.sharding import Split, for_caller, on_mesh
 from gatework.ops import checks
 from gatework.ops.backends import Backend, check_runnable
 
@@ -61,6 +63,8 @@ class Decoder(nnx.Module):
         self.generation_config: Mapping[str, Any] = type(config)({})
         self.precision = Precision()
         self.backend: Backend = "auto"
+        self.mesh: Mesh | None = None
+        self.remat = False
 
     @property
     def dtype(self) -> np.dtype:
@@ -75,8 +79,8 @@ class Decoder(nnx.Module):
     def init_cache(self, batch: int, max_length: int) -> Cache:
         batch = checks.count("init_cache", "batch", batch, minimum=1)
         max_length = checks.count("init_cache", "max_length", max_length, minimum=1)
-        layers = (layer.mixer.init_cache(batch, max_length, self.dtype) for layer in self.layers)
-        return Cache(jnp.zeros(batch, jnp.int32), tuple(layers), max_length)
+        # Under jit a cache is made in its shards, where it would first be whole on one device.
+        return (_empty_cache if self.mesh is None else _sharded_cache)(self, batch, max_length)
 
     def extend(
         self,
@@ -143,18 +147,26 @@ class Decoder(nnx.Module):
     ) -> tuple[Float[Array, "B T hidden"], Any]:
         """The layers alone, unchecked, on rows whose first `counts` tokens are real."""
         offsets = None if cache is None else cache.lengths
-        run = Run(tokens.shape[1], offsets, counts, self.precision, self.backend, tap)
+        run = Run(tokens.shape[1], offsets, counts, self.precision, self.backend, tap, self.mesh)
         if (real := run.real) is not None:
             tokens = jnp.where(real, tokens, 0)
         x, states = run.site("embed", self.embed(tokens, self.dtype)), []
+        shared: dict[str, Any] = {}
         for index, (layer, extras) in enumerate(self.layers_with_inputs(tokens, x)):
-            x, state = layer(x, cache and cache.layers[index], run.in_layer(index), *extras)
-            x = run.in_layer(index).site("residual", x)
+            step = functools.partial(_run_layer, run.in_layer(index))
+            step = jax.checkpoint(step) if self.remat and tap is None else step
+            x, state, shared = step(layer, x, cache and cache.layers[index], shared, extras)
             states.append(state)
         if cache is None:
             return x, None
         lengths = cache.lengths + (run.length if counts is None else counts)
-        return x, Cache(lengths, tuple(states), cache.max_length)
+        return x, self.placed(Cache(lengths, tuple(states), cache.max_length))
+
+    def placed(self, cache: Cache) -> Cache:
+        """Every cache lies on the mesh alike, so a program that takes one is compiled once."""
+        pairs, batch = zip(self.layers, cache.layers, strict=True), len(cache.lengths)
+        states = tuple(layer.mixer.placed(state, self.mesh, batch) for layer, state in pairs)
+        return Cache(Split(self.mesh).constrain(cache.lengths, ""), states, cache.max_length)
 
     def layers_with_inputs(
         self, tokens: Array, x: Array
@@ -176,14 +188,41 @@ class Decoder(nnx.Module):
         return Run(0, None, None, self.precision, self.backend, tap).site("logits", logits)
 
 
+def _run_layer(
+    run: Run, layer: Any, x: Array, cache: Any, shared: dict[str, Any], extras: tuple[Array, ...]
+) -> tuple[Array, Any, dict[str, Any]]:
+    run = dataclasses.replace(run, shared=dict(shared))
+    x, cache = layer(x, cache, run, *extras)
+    x = Split(run.mesh, batch=len(x)).constrain(x, "batch")
+    return run.site("residual", x), cache, run.shared
+
+
+def _empty_cache(model: Decoder, batch: int, max_length: int) -> Cache:
+    layers = (layer.mixer.init_cache(batch, max_length, model.dtype) for layer in model.layers)
+    return model.placed(Cache(jnp.zeros(batch, jnp.int32), tuple(layers), max_length))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _sharded_cache(model: Decoder, batch: int, max_length: int) -> Cache:
+    return on_mesh(model.mesh, _empty_cache, model, batch, max_length)
+
+
 @jax.jit
 def _forward(model: Decoder, tokens: Array, mask: Array | None) -> Array:
-    packing = Packing.of(mask)
-    return model.logits(packing.unpack(model.advance(packing.pack(tokens), packing.counts)[0]))
+    def logits(model: Decoder, tokens: Array, mask: Array | None) -> Array:
+        packing = Packing.of(mask)
+        return model.logits(packing.unpack(model.advance(packing.pack(tokens), packing.counts)[0]))
+
+    return for_caller(on_mesh(model.mesh, logits, model, tokens, mask))
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))
-def _extend(
+def _extend(model: Decoder, *arguments: Any) -> tuple[Array, Cache]:
+    logits, cache = on_mesh(model.mesh, _continue, model, *arguments)
+    return for_caller(logits), cache
+
+
+def _continue(
     model: Decoder,
     tokens: Array,
     cache: Cache,

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Float
 
 from gatework import graphs, ops
@@ -12,11 +14,14 @@ from gatework.formats import round_to
 from gatework.formats.policy import Rounding
 from gatework.layers.basic import Linear, project
 from gatework.layers.run import Run
+from gatework.layers.sharding import Split, columns_of
 from gatework.layers.weights import Blank, Buffer, matrix
-from gatework.ops.backends import unless_plain
 from gatework.ops.experts import Activation
+from gatework.ops.linear import backend_for
 
 type Gating = Literal["swiglu", "geglu"]
+
+_EXPERT_AXES = {"gate_up": "experts - hidden", "down": "experts hidden"}
 
 
 @functools.cache  # `ops.experts` is traced again for every new function object
@@ -27,7 +32,7 @@ def gated_activation(gating: Gating, rounding: Rounding) -> Activation:
 class FeedForward(nnx.Module):
     def __init__(self, hidden: int, inner: int, gating: Gating, bias: bool = False) -> None:
         self.gate_up = Linear(hidden, inner, inner, bias=bias)
-        self.down = Linear(inner, hidden, bias=bias)
+        self.down = Linear(inner, hidden, bias=bias, split_by="inputs")
         self.gating = gating
 
     def __call__(self, x: Float[Array, "B T hidden"], run: Run) -> Float[Array, "B T hidden"]:
@@ -35,7 +40,16 @@ class FeedForward(nnx.Module):
         return project(self.down, gated_activation(self.gating, run.precision.rounding)(gate, up))
 
 
+@functools.cache
+def _after_summing(activation: Activation, axes: tuple[str, ...]) -> Activation:
+    return lambda *halves: activation(*lax.psum(halves, axes))
+
+
 class Experts(nnx.Module):
+    """A mesh deals out whole experts. Devices that are left over split the hidden axis."""
+
+    mesh: Mesh | None = None
+
     def __init__(self, count: int, hidden: int, inner: int, gating: Gating) -> None:
         self.gate_up = matrix(count, 2 * inner, hidden, parts=(inner, inner))
         self.down = matrix(count, hidden, inner, parts=(hidden,))
@@ -44,19 +58,43 @@ class Experts(nnx.Module):
     def __call__(
         self, x: Float[Array, "B T hidden"], routing: ops.Routing, run: Run
     ) -> Float[Array, "B T hidden"]:
-        return ops.experts(
-            x,
-            run.site("routing", routing),
-            self.gate_up.get_value(),
-            self.down.get_value(),
-            activation=gated_activation(self.gating, run.precision.rounding),
-            backend=unless_plain(run.backend),
-        )
+        weights = self.gate_up.get_value(), self.down.get_value()
+        split, backend = self._split(weights[0], len(x)), backend_for(run.backend, *weights)
+        activation = gated_activation(self.gating, run.precision.rounding)
+        if split.axes["hidden"]:
+            activation = _after_summing(activation, split.axes["hidden"])
+
+        def own_experts(x: Array, routing: ops.Routing, gate_up: Any, down: Any) -> Array:
+            if split.axes["experts"]:
+                places = routing.indices - split.start("experts", down.shape[0])
+                here = (places >= 0) & (places < down.shape[0])
+                routing = ops.Routing(places % down.shape[0], jnp.where(here, routing.weights, 0))
+            out = ops.experts(x, routing, gate_up, down, activation=activation, backend=backend)
+            return split.total("experts")(out.astype(jnp.float32)).astype(x.dtype)
+
+        patterns = "batch - hidden", "batch", *_EXPERT_AXES.values()
+        mapped = split.map(own_experts, patterns, "batch - hidden")
+        return mapped(x, run.site("routing", routing), *weights)
+
+    def sharding_of(self, name: str, part: Any) -> NamedSharding | None:
+        gate_up = part if name == "gate_up" else self.gate_up.get_value()
+        return self._split(gate_up).sharding(_EXPERT_AXES[name])
+
+    def _split(self, gate_up: Any, batch: int = 1) -> Split:
+        return Split(self.mesh, batch=batch, experts=self.count, hidden=columns_of(gate_up))
 
 
-def router_logits(logits: Array, run: Run) -> Array:
-    format = run.precision.router
-    return logits if format == "float32" else round_to(logits, format)
+def route(
+    logits: Array, k: int, run: Run, tables: dict[str, Array], **settings: Any
+) -> ops.Routing:
+    """`ops.route` under the run's policy. `tables` holds its arguments that are arrays."""
+    if run.precision.router != "float32":
+        logits = round_to(logits, run.precision.router)
+
+    def own_rows(logits: Array, tables: dict[str, Array]) -> ops.Routing:
+        return ops.route(logits, k, backend=run.backend, **tables, **settings)
+
+    return Split(run.mesh, batch=len(logits)).map(own_rows, ("batch", ""), "batch")(logits, tables)
 
 
 class Mixture(nnx.Module):
@@ -74,18 +112,17 @@ class Mixture(nnx.Module):
         shared: FeedForward | None = None,
         **routing: Any,
     ) -> None:
-        self.router = Linear(experts.hidden, experts.count, wide=True)
+        self.router = Linear(experts.hidden, experts.count, wide=True, split_by=None)
         self.selection_bias = (
             Buffer(Blank((experts.count,)), float32=True) if selection_bias else None
         )
         self.experts, self.shared = experts, shared
-        self.shared_gate = Linear(experts.hidden, 1) if shared else None
+        self.shared_gate = Linear(experts.hidden, 1, split_by=None) if shared else None
         self.k, self.routing = k, tuple(routing.items())
 
     def __call__(self, x: Float[Array, "B T hidden"], run: Run) -> Float[Array, "B T hidden"]:
-        bias = None if self.selection_bias is None else self.selection_bias[...]
-        logits = router_logits(self.router(x), run)
-        routing = ops.route(logits, self.k, bias=bias, backend=run.backend, **dict(self.routing))
+        bias = {} if self.selection_bias is None else {"bias": self.selection_bias[...]}
+        routing = route(self.router(x), self.k, run, bias, **dict(self.routing))
         out = self.experts(x, routing, run)
         if self.shared and self.shared_gate:
             gate, shared = project(self.shared_gate, x), self.shared(x, run)

@@ -1,7 +1,9 @@
 """Keys and values of past tokens: all of them, or a ring of the latest window."""
 
+import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
@@ -15,13 +17,15 @@ class KVCache(NamedTuple):
     values: Float[Array, "B slots Hk D"]
 
 
-class Visible(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Visible:
     """The arguments that attention takes besides the queries."""
 
     keys: Float[Array, "B S Hk D"]
     values: Float[Array, "B S Hk D"]
     offsets: Int32[Array, " B"] | None
-    window: int | None
+    window: int | None = dataclasses.field(metadata={"static": True})
 
 
 def append(
@@ -29,7 +33,7 @@ def append(
 ) -> tuple[Visible, KVCache | None]:
     if cache is None or run.offsets is None:
         return Visible(*new, None, window), None
-    batch, slots = cache.keys.shape[:2]
+    slots = cache.keys.shape[1]
     is_ring = slots == window
     steps, counts = (
         jnp.arange(run.length),
@@ -37,8 +41,7 @@ def append(
     )
     places = run.positions % slots if is_ring else run.positions
     places = jnp.where((steps < counts) & (steps >= counts - slots), places, slots)
-    rows = jnp.arange(batch)[:, None]
-    updated = KVCache(*(_write(old, rows, places, x) for old, x in zip(cache, new, strict=True)))
+    updated = KVCache(*(_write(old, places, x) for old, x in zip(cache, new, strict=True)))
     if not is_ring:
         return Visible(*updated, run.offsets, None), updated
     if run.length == 1:
@@ -52,11 +55,17 @@ def append(
         from_piece < 0, (run.offsets[:, None] + from_piece) % slots, slots + from_piece
     )
     keys, values = (
-        jnp.concatenate(pair, axis=1).at[rows, sources].get(mode="clip")
-        for pair in zip(cache, new, strict=True)
+        _read(jnp.concatenate(pair, axis=1), sources) for pair in zip(cache, new, strict=True)
     )
     return Visible(keys, values, held, window), updated
 
 
-def _write(old: Array, rows: Array, places: Array, new: Array) -> Array:
-    return old.at[rows, places].set(new, mode="drop")
+# Mapped over the rows, so that XLA sees that a row never leaves its device.
+@jax.vmap
+def _write(old: Array, places: Array, new: Array) -> Array:
+    return old.at[places].set(new, mode="drop")
+
+
+@jax.vmap
+def _read(row: Array, places: Array) -> Array:
+    return row.at[places].get(mode="clip")

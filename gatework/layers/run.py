@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int32
 
 from gatework.formats import Precision, round_to
@@ -24,6 +25,7 @@ class Run:
     precision: Precision
     backend: Backend
     tap: Tap | None = None
+    mesh: Mesh | None = None
     prefix: str = ""
     # What an attention layer leaves for the later ones that share its keys and values.
     shared: dict[str, Any] = dataclasses.field(default_factory=dict)

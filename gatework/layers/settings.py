@@ -4,8 +4,8 @@ import fnmatch
 from typing import Any, overload
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import ArrayLike, DTypeLike
 
 from gatework.formats import Precision, Quantized
@@ -14,7 +14,7 @@ from gatework.layers.basic import Matrix
 from gatework.layers.decoder import Decoder
 from gatework.layers.filling import Filling
 from gatework.layers.quantizing import Formats
-from gatework.layers.weights import named_modules, named_weights, parts_of
+from gatework.layers.weights import named_modules
 from gatework.ops import checks
 from gatework.ops.backends import BACKENDS, Backend
 
@@ -25,20 +25,24 @@ def replace(
     dtype: DTypeLike | None = None,
     precision: Precision | None = None,
     backend: Backend | None = None,
+    remat: bool | None = None,
+    mesh: Mesh | None = None,
 ) -> Decoder:
-    """A new model with these settings. It shares every weight whose dtype stays the same."""
+    """A new model with these settings. It shares every weight that keeps its dtype and place.
+
+    Args:
+        remat: a gradient keeps only each layer's input, and computes the layer again.
+    """
     model = jax.tree.map(lambda weight: weight, model)
     configure(model, precision, backend)
-    if dtype is not None:
-        filling = Filling(model, model_dtype(dtype))
-        for path, weight in named_weights(model):
-            if any(map(_is_dense, parts_of(weight.get_value()))):
-                filling.put(path, weight.get_value())
+    if remat is not None:
+        checks.one_of("replace", "remat", remat, (False, True))
+        model.remat = bool(remat)
+    if dtype is not None or mesh is not None:
+        filling = Filling(model, None if dtype is None else model_dtype(dtype), mesh=mesh)
+        for path, weight in list(filling.weights.items()):
+            filling.put(path, weight.get_value())
     return model
-
-
-def _is_dense(part: Any) -> bool:
-    return not isinstance(part, Quantized) and jnp.issubdtype(part.dtype, jnp.floating)
 
 
 @overload
@@ -75,8 +79,6 @@ def quantize(array_or_model: Any, format: Any, *, group_size: int | None = None)
 def configure(model: Decoder, precision: Precision | None, backend: Backend | None) -> None:
     if backend is not None:
         checks.one_of("model", "backend", backend, BACKENDS)
-        if backend == "tpu":
-            raise NotImplementedError("There are no TPU kernels; use backend='auto' or 'xla'.")
         for _, module in named_modules(model):
             if isinstance(module, Decoder | Matrix):
                 module.backend = backend

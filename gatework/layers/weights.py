@@ -5,12 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from flax import nnx
-from jaxtyping import Array
-
-from gatework.formats import Quantized
-
-# A tuple is a fused projection whose parts differ in format. They join along the outputs.
-type Weight = Array | Quantized | tuple[Array | Quantized, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +30,7 @@ def stays_float32(weight: nnx.Variable) -> bool:
 
 
 def parts_of(weight: Any) -> tuple[Any, ...]:
+    """A weight is an array or a `Quantized`; or a tuple, if its fused parts differ in format."""
     return weight if isinstance(weight, tuple) else (weight,)
 
 

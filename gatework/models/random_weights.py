@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, DTypeLike
 
 from gatework.formats import Precision
@@ -29,6 +30,7 @@ def from_config(
     quantize: Formats | None = None,
     precision: Precision | None = None,
     backend: Backend = "auto",
+    mesh: Mesh | None = None,
 ) -> Decoder:
     """A model with random weights, from a dict in `config.json` form or the name of a preset."""
     if not isinstance(config, Mapping):
@@ -38,7 +40,7 @@ def from_config(
     family, resolved = resolve(config)
     model, dtype, key = family.build(resolved), model_dtype(dtype), jax.random.key(seed)
     configure(model, precision, backend)
-    filling = Filling(model, dtype, quantize)
+    filling = Filling(model, dtype, quantize, mesh)
     for path, weight in list(named_weights(model)):
         blank, stored = weight.get_value(), np.dtype("float32") if stays_float32(weight) else dtype
         if blank.std:

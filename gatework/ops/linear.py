@@ -1,11 +1,13 @@
 """A matrix product with a weight stored [out, in]."""
 
+import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int32
 
 from gatework.formats import Quantized
@@ -38,7 +40,7 @@ def linear(
     return dispatch("linear", backend, (x, weight), dtype, xla=product)
 
 
-def backend_for(backend: Backend, weight: Weight) -> Backend:
+def backend_for(backend: Backend, *weights: Weight) -> Backend:
     """What a composite passes on. It names a kernel only for a format that has one."""
     return unless_plain(backend)
 
@@ -135,6 +137,12 @@ def _one_row(x: Array, weight: Weight) -> Array:
     return _unbatched_row(x, weight)
 
 
-@_one_row.defjvp
+@functools.partial(_one_row.defjvp, symbolic_zeros=True)
 def _derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return jax.jvp(_dot, primals, tangents)
+    leaves, structure = jax.tree.flatten(primals)
+    moving = {n: t for n, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
+
+    def dot(moved: dict[int, Array]) -> Array:
+        return _dot(*structure.unflatten(moved.get(*leaf) for leaf in enumerate(leaves)))
+
+    return jax.jvp(dot, ({n: leaves[n] for n in moving},), (moving,))

@@ -74,8 +74,8 @@ def test_a_named_backend_is_refused_where_it_cannot_run():
     for call in model, lambda tokens: gw.generate_tokens(model, tokens):
         with jax.default_device(jax.devices("cpu")[0]), pytest.raises(ValueError, match="is a CPU"):
             call([[1]])
-    with pytest.raises(NotImplementedError, match="no TPU kernels"):
-        gw.replace(model, backend="tpu")
+    with pytest.raises(ValueError, match=r"backend='tpu': the device is a [CG]PU"):
+        gw.replace(model, backend="tpu")([[1]])
 
 
 def test_sites_are_captured_patched_and_rounded():

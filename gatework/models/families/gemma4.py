@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
-from gatework import ops
+from gatework import graphs, ops
+from gatework.formats.rounding import narrow
 from gatework.layers import Decoder
 from gatework.layers.attention import Attention
 from gatework.layers.basic import Embedding, Linear, RMSNorm, project
-from gatework.layers.feed_forward import Experts, FeedForward, gated_activation, router_logits
+from gatework.layers.feed_forward import Experts, FeedForward, gated_activation, route
 from gatework.layers.run import Run
+from gatework.layers.sharding import Split
 from gatework.layers.weights import Blank, Buffer
 from gatework.models.config import Config
 from gatework.models.family import COMMON_TENSORS, Family
@@ -82,18 +84,25 @@ class Mixture(nnx.Module):
         inner = config.size("moe_intermediate_size", config.get("expert_intermediate_size"))
         self.shared, self.experts = shared, Experts(count, hidden, inner, shared.gating)
         self.shared_out_norm, self.experts_norm, self.experts_out_norm = norm(), norm(), norm()
-        self.router = Linear(hidden, count, wide=True)
+        self.router = Linear(hidden, count, wide=True, split_by=None)
         self.router_scale = nnx.Param(Blank((hidden,), mean=1.0))
         self.expert_scale = nnx.Param(Blank((count,), mean=1.0))
 
     def __call__(self, normed: Stream, x: Stream, run: Run) -> Stream:
-        scaled = rms_norm(x, self.eps) * self.router_scale[...] * x.shape[-1] ** -0.5
-        logits = router_logits(self.router(scaled.astype(x.dtype)), run)
-        routing = ops.route(
-            logits, self.k, expert_scale=self.expert_scale[...], backend=run.backend
-        )
-        routed = self.experts_out_norm(self.experts(self.experts_norm(x), routing, run))
-        return self.shared_out_norm(self.shared(normed, run)) + routed
+        routed = self.experts(self.experts_norm(x), self._route(x, run), run)
+        return self.shared_out_norm(self.shared(normed, run)) + self.experts_out_norm(routed)
+
+    def _route(self, x: Stream, run: Run) -> ops.Routing:
+        scale = self.router_scale[...].astype(jnp.float32) * x.shape[-1] ** -0.5
+        if isinstance(self.router, Linear) and run.precision.router == "float32":
+            graph = functools.partial(
+                graphs.affine_router, k=self.k, eps=self.eps, backend=run.backend
+            )
+            mapped = Split(run.mesh, batch=len(x)).map(graph, ("batch", "", "", ""), "batch")
+            return mapped(x, scale, self.router.weight.get_value(), self.expert_scale[...])
+        # The same steps, around a stand-in or with a coarser format for the logits.
+        logits = narrow(self.router(narrow(rms_norm(x, self.eps) * scale, x.dtype)), x.dtype)
+        return route(logits, self.k, run, {"expert_scale": self.expert_scale[...]})
 
 
 class PerLayerInput(nnx.Module):

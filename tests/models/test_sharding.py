@@ -1,0 +1,143 @@
+"""Models on 8 virtual CPU devices, and in two processes."""
+
+import json
+import math
+import re
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import gatework as gw
+from gatework.generation.programs import programs_for
+from tests.checkpoints import FIXTURES, assert_logits, expected, model_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:quantize. the group size")
+
+PROMPTS = [[5, 17, 3, 99, 41, 8, 200, 13, 7, 64, 2], [9, 250, 31]]
+# For each family: a mesh, a format, and whether the quick suite runs it dense or quantized.
+FAMILIES = {
+    "llama": ({"data": 2, "model": 4}, "affine3", "dense"),
+    "qwen3": ({"model": 8}, "affine8", "quantized"),
+    "granitemoe": ({"expert": 8}, "q8_0", "quantized"),
+    "qwen3.5": ({"data": 4, "model": 2}, "q8_0", None),
+    "qwen3.5-moe": ({"data": 2, "model": 2, "expert": 2}, "affine4", "dense"),
+    "gemma4": ({"data": 2, "model": 2, "expert": 2}, "affine4", "quantized"),
+    "lfm2": ({"model": 2, "expert": 4}, "affine6", None),
+    "lfm2-moe": ({"data": 2, "expert": 4}, "q8_0", "dense"),
+}
+
+
+def mesh_of(**axes):
+    return jax.make_mesh(tuple(axes.values()), tuple(axes), devices=jax.devices("cpu"))
+
+
+def share(tree):
+    leaves = jax.tree.leaves(tree)
+    return sum(x.addressable_shards[0].data.nbytes for x in leaves) / sum(x.nbytes for x in leaves)
+
+
+def exchanged(model, batch):
+    """The most values that one collective of the compiled decode step gives a device."""
+    weights, structure = jax.tree.flatten(model)
+    last = jax.device_put(np.zeros(batch, np.int32), jax.NamedSharding(model.mesh, jax.P()))
+    step = programs_for(structure).decode
+    text = step.lower(weights, model.init_cache(batch, 1024), last, None, 0).compile().as_text()
+    results = re.findall(r"= (.*) (?:all-gather|all-to-all|all-reduce|collective-permute)\(", text)
+    shapes = re.findall(r"\[([\d,]+)\]", " ".join(results))
+    return max(math.prod(map(int, shape.split(","))) for shape in shapes)
+
+
+@pytest.mark.parametrize(
+    ("family", "weights"),
+    [
+        pytest.param(family, weights, marks=() if weights == quick else pytest.mark.exhaustive)
+        for family, (_, _, quick) in FAMILIES.items()
+        for weights in ("dense", "quantized")
+    ],
+)
+def test_a_mesh_changes_no_result(family, weights):
+    axes, format, _ = FAMILIES[family]
+    settings = {"dtype": "float32", "quantize": format if weights == "quantized" else None}
+    whole = gw.from_config(f"tiny-{family}", **settings)
+    split = gw.from_config(f"tiny-{family}", **settings, mesh=mesh_of(**axes))
+    new = gw.generate_tokens(split, PROMPTS, max_new_tokens=6, eos=())
+    rows = np.array([(p + n + [0] * 16)[:16] for p, n in zip(PROMPTS, new, strict=True)])
+    logits = np.asarray(whole(rows))
+    assert_logits(split(rows), logits)
+    for prompt, tokens, row in zip(PROMPTS, new, logits, strict=True):
+        assert row[len(prompt) - 1 :][:6].argmax(axis=-1).tolist() == tokens
+
+    # Norms and routers are whole on every device, and weigh more in a tiny model.
+    assert share(split) < axes.get("data", 1) / 8 + 0.04
+    # Nothing larger than the batch's logits moves: no weight, and no cache.
+    assert exchanged(split, 2) <= 2 * 256
+
+
+def test_odd_sizes_load_into_shards_under_the_callers_mesh():
+    """Vocabulary 67 and 5 experts: the other axis of each weight is split."""
+    mesh, (tokens, logits) = mesh_of(data=2, model=2, expert=2), expected("granitemoe")
+    with jax.set_mesh(mesh):
+        model, _ = gw.load(FIXTURES / "granitemoe", mesh=mesh)
+        rows = jax.device_put(tokens[:, :9], jax.P("data"))
+        first, cache = model.extend(rows, model.init_cache(2, 16))
+        assert_logits(first + 0 * rows[..., None], logits[:, :9])
+        scores = gw.log_probs(model, rows)
+    assert_logits(scores, gw.log_probs(model_of("granitemoe"), tokens[:, :9]))
+    assert share(model) < 0.3 and share(cache.layers) == 0.25
+
+
+def test_a_sharded_model_is_quantized_and_moved():
+    whole = gw.from_config("tiny-granitemoe")
+    split = gw.quantize(gw.replace(whole, mesh=mesh_of(model=8)), "affine4")
+    moved = gw.replace(split, mesh=mesh_of(data=4, expert=2))
+    assert share(split) < 0.17 and 0.5 < share(moved) < 0.53
+    for ours, theirs in zip(
+        *map(jax.tree.leaves, (moved, gw.quantize(whole, "affine4"))), strict=True
+    ):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+HOST = """
+import json, sys, jax
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_enable_compilation_cache", False)
+address = "127.0.0.1:" + sys.argv[1]
+jax.distributed.initialize(
+    address, 2, int(sys.argv[2]), coordinator_bind_address=address,
+    cluster_detection_method="deactivate",
+)
+import gatework as gw
+model, _ = gw.load(sys.argv[3], mesh=jax.make_mesh((2, 2), ("model", "data")))
+print(json.dumps([
+    gw.generate_tokens(model, [[1, 2, 3], [4, 5]], max_new_tokens=8, eos=(), top_k=9, seed=seed)
+    for seed in (0, None)
+]))
+"""
+
+
+def test_two_processes_generate_the_tokens_of_one():
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = str(spare.getsockname()[1])
+    commands = ([sys.executable, "-c", HOST, port, rank, FIXTURES / "granitemoe"] for rank in "01")
+    hosts = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
+    try:
+        first, second = (json.loads(h.communicate(timeout=240)[0].splitlines()[-1]) for h in hosts)
+    finally:
+        for host in hosts:
+            host.kill()
+    settings = {"max_new_tokens": 8, "eos": (), "top_k": 9, "seed": 0}
+    assert first[0] == gw.generate_tokens(model_of("granitemoe"), [[1, 2, 3], [4, 5]], **settings)
+    assert first == second  # with no seed given, the hosts still agree
+
+
+def test_errors_name_the_cause():
+    with pytest.raises(ValueError, match=r"axis 'tensor'.*'data', 'model', 'expert'"):
+        gw.from_config("tiny-llama", mesh=mesh_of(tensor=8))
+    with pytest.raises(TypeError, match=r"jax\.make_mesh"):
+        gw.from_config("tiny-llama", mesh={"model": 8})
