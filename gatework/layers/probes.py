@@ -9,10 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import AbstractMesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from gatework.layers.decoder import Decoder
 from gatework.layers.padding import Packing
+from gatework.layers.sharding import for_caller, on_mesh
 
 _LOGITS_AT_ONCE = 2**24
 
@@ -29,6 +31,10 @@ def log_probs(
 
 @jax.jit
 def _log_probs(model: Decoder, tokens: Array, mask: Array | None) -> Array:
+    return for_caller(on_mesh(model.mesh, _scores, model, tokens, mask))
+
+
+def _scores(model: Decoder, tokens: Array, mask: Array | None) -> Array:
     packing = Packing.of(mask)
     tokens = packing.pack(tokens)
     x = jnp.roll(model.advance(tokens, packing.counts)[0], 1, axis=1)
@@ -73,7 +79,21 @@ def _cached(globs: tuple[str, ...]) -> Callable[..., Any]:
     return jax.jit(functools.partial(_capture, globs, ()))
 
 
-def _capture(
+def _capture(globs: tuple[str, ...], patches: Any, model: Decoder, *inputs: Array | None) -> Any:
+    if model.mesh is not None:
+        outer = jax.sharding.get_abstract_mesh()
+        patches = [(glob, functools.partial(_as_caller, outer, patch)) for glob, patch in patches]
+    return for_caller(on_mesh(model.mesh, _tapped, globs, patches, model, *inputs))
+
+
+def _as_caller(mesh: AbstractMesh, patch: Callable[[Any], Any], value: Any) -> Any:
+    """A patch may close over the caller's arrays, so it runs under the caller's mesh."""
+    with jax.sharding.use_abstract_mesh(mesh):
+        value = patch(for_caller(value))
+    return for_caller(value)
+
+
+def _tapped(
     globs: tuple[str, ...], patches: Any, model: Decoder, tokens: Array, mask: Array | None
 ) -> tuple[Array, Mapping[str, Any]]:
     packing, sites = Packing.of(mask), []
