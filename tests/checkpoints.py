@@ -4,6 +4,7 @@ import functools
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
@@ -43,3 +44,27 @@ def write(folder, config, tensors):
         {k: np.ascontiguousarray(v) for k, v in tensors.items()}, folder / "model.safetensors"
     )
     return folder
+
+
+def assert_same_bits(actual, reference):
+    """The same modules, settings and formats, and the same bytes in every array."""
+    assert jax.tree.structure(actual) == jax.tree.structure(reference)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(reference), strict=True):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
+
+
+def small_tokenizer():
+    """Bytes and a few merges, with a chat template."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    merges = [("h", "e"), ("l", "l"), ("he", "ll"), ("Ġ", "w")]
+    tokens = sorted(pre_tokenizers.ByteLevel.alphabet())[:-6] + ["".join(pair) for pair in merges]
+    core = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, merges))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    template = "{{ bos_token }}{% for m in messages %}{{ m.content }}\n{% endfor %}"
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template
+    )

@@ -1,5 +1,6 @@
-"""Reading checkpoints."""
+"""Reading checkpoints of every format, and writing our own."""
 
 from gatework.checkpoints.loading import load
+from gatework.checkpoints.native.saving import save
 
-__all__ = ["load"]
+__all__ = ["load", "save"]

@@ -1,55 +1,89 @@
 """Matches a model's blank weights with a checkpoint's tensors, before any is read."""
 
+import itertools
 import re
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from flax import nnx
 
-from gatework.checkpoints.shards import DTYPES, Tensor
+from gatework.checkpoints.checkpoint import Part, Shape
+from gatework.formats.schemes import Scheme
 from gatework.layers.weights import Blank, named_weights
 from gatework.models.family import Tensors
 
+FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float32"}
 _SHOWN = 5
+
+
+class Tensor(NamedTuple):
+    """If it has a `scheme`, `read` gives it packed, and `dtype` is that of its scales."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    read: Callable[[], Part]
+    scheme: Scheme | None = None
 
 
 class Piece(NamedTuple):
     name: str
-    shape: tuple[int, ...]
+    shape: Shape
+    place: tuple[Any, ...]  # its index in the weight
+
+
+class Match(NamedTuple):
+    shape: Shape
+    pieces: list[Piece]
+    tensors: list[Tensor]
 
 
 def match(
-    model: nnx.Module, table: Tensors, tensors: Mapping[str, Tensor], unused: str, source: object
-) -> list[tuple[nnx.Variable, list[Tensor]]]:
-    """Each weight, with the tensors whose values laid end to end are its own."""
-    matches, faults, left = [], [], dict(tensors)
+    model: nnx.Module, table: Tensors, tensors: Mapping[str, Tensor], unused: str, source: str
+) -> dict[str, Match]:
+    """For each weight's path, the tensors that make it up."""
+    matches, faults, left = {}, [], dict(tensors)
     for path, weight in named_weights(model):
-        forms = list(_forms(path, weight.get_value(), table))
-        pieces = next((form for form in forms if any(p.name in tensors for p in form)), None)
-        if pieces is None:
-            faults.append(f"{' or '.join(form[0].name for form in forms)} is missing")
+        blank = weight.get_value()
+        # More pieces than there are tensors cannot all be there, however many a config asks for.
+        forms = [list(itertools.islice(f, len(tensors) + 1)) for f in _forms(path, blank, table)]
+        pieces = max(forms, key=lambda form: sum(p.name in tensors for p in form) / len(form))
+        if not any(piece.name in tensors for piece in pieces):
+            names = dict.fromkeys(form[0].name for form in forms)
+            faults.append(f"{' or '.join(names)} is missing")
             continue
-        for name, shape in pieces:
+        for name, shape, _ in pieces:
             if (tensor := left.pop(name, None)) is None:
                 faults.append(f"{name} is missing")
-            elif tensor.shape != shape:
+            elif not _fits(tensor, shape):
                 faults.append(f"{tensor.name} has shape {tensor.shape}, where {shape} is expected")
-            elif tensor.dtype not in DTYPES:
+            elif tensor.dtype not in FLOATS:
                 faults.append(f"{tensor.name} has dtype {tensor.dtype}, which is not supported")
-        matches.append((weight, [tensors[name] for name, _ in pieces if name in tensors]))
+        found = [tensors[piece.name] for piece in pieces if piece.name in tensors]
+        matches[path] = Match(blank.shape, pieces, found)
     faults += [
         f"{t.name} is unexpected" for name, t in left.items() if not re.fullmatch(unused, name)
     ]
-    if faults:
-        more = f"; and {len(faults) - _SHOWN} more" if len(faults) > _SHOWN else ""
-        raise ValueError(
-            f"The tensors in {source} do not fit its config.json: {'; '.join(faults[:_SHOWN])}"
-            f"{more}. Check that the config and every weight file come from the same model."
-        )
+    refuse(faults, source)
     return matches
 
 
-def _forms(path: str, blank: Blank, table: Tensors) -> Iterator[list[Piece]]:
+def refuse(faults: list[str], source: str) -> None:
+    if faults:
+        more = f"; and {len(faults) - _SHOWN} more" if len(faults) > _SHOWN else ""
+        raise ValueError(
+            f"The tensors in {source} do not fit its config: {'; '.join(faults[:_SHOWN])}{more}. "
+            "Check that the config and every weight file come from the same model."
+        )
+
+
+def _fits(tensor: Tensor, shape: Shape) -> bool:
+    """Formats disagree on axes of size 1, such as a convolution's."""
+    stored, wanted = ([size for size in sizes if size != 1] for sizes in (tensor.shape, shape))
+    return stored == wanted and (tensor.scheme is None or tensor.shape[-1] == shape[-1])
+
+
+def _forms(path: str, blank: Blank, table: Tensors) -> Iterator[Iterator[Piece]]:
     """Each way in which a checkpoint may store the weight."""
     layer = found[0] if (found := re.match(r"layers\.\d+\.", path)) else ""
     key, suffix = path.removeprefix(layer), ""
@@ -57,16 +91,21 @@ def _forms(path: str, blank: Blank, table: Tensors) -> Iterator[list[Piece]]:
         key, leaf = key.rsplit(".", 1)
         suffix = f".{leaf}"
     for form in table[key].split(" | "):
-        names = [f"{layer}{name}{suffix}" for name in form.split(" + ")]
-        if "{e}" in form:
-            yield [
-                Piece(name.format(e=expert), (rows, *blank.shape[2:]))
-                for expert in range(blank.shape[0])
-                for name, rows in zip(names, blank.parts, strict=True)
-            ]
-        elif len(names) == 1:
-            yield [Piece(names[0], blank.shape)]
+        yield _pieces([f"{layer}{name}{suffix}" for name in form.split(" + ")], blank)
+
+
+def _pieces(names: list[str], blank: Blank) -> Iterator[Piece]:
+    if len(names) == 1 and "{e}" not in names[0]:
+        yield Piece(names[0], blank.shape, ())
+        return
+    axis = max(len(blank.shape) - 2, 0)
+    experts, inputs = blank.shape[:axis], blank.shape[axis + 1 :]
+    ends = itertools.accumulate(blank.parts)
+    # A layer may lack the last parts of a fused projection, as one with no values does.
+    for name, rows, end in zip(names, blank.parts, ends, strict=False):
+        place = slice(end - rows, end)
+        if "{e}" in name:
+            for expert in range(experts[0]):
+                yield Piece(name.format(e=expert), (rows, *inputs), (expert, place))
         else:
-            # A layer may lack the last parts of a fused projection, as one with no values does.
-            parts = zip(names, blank.parts, strict=False)
-            yield [Piece(name, (rows, *blank.shape[1:])) for name, rows in parts]
+            yield Piece(name, (*experts, rows, *inputs), (*[slice(None)] * axis, place))

@@ -15,6 +15,11 @@ _GATINGS: dict[str, Gating] = {
     "gelu_new": "geglu",
 }
 
+# Far above any model's. A blank model costs memory and time in proportion to these, so a config
+# must be refused before its tensors can contradict it.
+_MAXIMA = {"num_hidden_layers": 2**10, "head_dim": 2**14}
+_MAXIMUM = 2**31 - 1
+
 
 class Config(Mapping[str, Any]):
     """Read-only and hashable, so that it can be a static part of a model."""
@@ -45,6 +50,8 @@ class Config(Mapping[str, Any]):
         value = default if self.get(name) is None else self[name]
         if type(value) is not int or value < minimum:
             raise ValueError(f"config: {name}={value!r} must be an integer, {minimum} or more.")
+        if value > (most := _MAXIMA.get(name, _MAXIMUM)):
+            raise ValueError(f"config: {name}={value} is impossible; the most is {most}.")
         return value
 
     def number(self, name: str, default: float | None = None) -> float:

@@ -22,11 +22,16 @@ def resolve(entries: Mapping[str, Any]) -> tuple[Family, Config]:
             f"config: model_type={entries.get('model_type')!r} is not supported; "
             f"gatework runs {', '.join(sorted(_FAMILIES))}."
         )
+    if not isinstance(entries.get("text_config") or {}, Mapping):
+        raise ValueError("config: text_config must be an object.")
     family, text = _FAMILIES[model_type], dict(entries.get("text_config") or entries)
     for level in entries, text:
         for name in "quantization_config", "quantization":
             if level.get(name):
-                raise ValueError(f"config: {name} is not supported; use the unquantized model.")
+                raise ValueError(
+                    f"config: this {name} is not supported. gatework loads MLX's affine weights "
+                    "and GGUF files; otherwise use the unquantized model, with quantize=."
+                )
     if entries.get("text_config"):
         # A multimodal wrapper may tie the head, or name end tokens, where its text config does not.
         if "tie_word_embeddings" in entries and not text.get("tie_word_embeddings"):

@@ -1,0 +1,30 @@
+"""Reads a checkpoint's small files, with errors that name them."""
+
+import json
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+_POINTER = b"version https://git-lfs"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        entries = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"is not valid JSON: {error}") from None
+    if not isinstance(entries, dict):
+        raise ValueError(f"{path} must hold a JSON object.")
+    return entries
+
+
+def damaged(path: Path, fault: str) -> ValueError:
+    with path.open("rb") as file:
+        if file.read(len(_POINTER)) == _POINTER:
+            return ValueError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
+    return ValueError(f"{path} {fault}. If it was cut short, copy or download it again.")
+
+
+def check_inside(name: str, named_by: Path) -> None:
+    path = PureWindowsPath(name)  # which knows both kinds of slash, and drives
+    if path.anchor or ".." in path.parts or not path.parts:
+        raise ValueError(f"{named_by} names the file {name}, which is outside its folder.")

@@ -1,0 +1,65 @@
+"""Reads a folder of `config.json` and safetensors, from transformers or from MLX."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from gatework.checkpoints import joining, mlx, shards, tokenizer
+from gatework.checkpoints.checkpoint import Check, Checkpoint, Stored
+from gatework.checkpoints.files import read_json
+from gatework.checkpoints.matching import FLOATS, Tensor, match
+from gatework.checkpoints.sources import Source
+from gatework.models.config import Config
+from gatework.models.registry import resolve
+
+_CONFIG, _GENERATION = "config.json", "generation_config.json"
+_EMBED, _HEAD = "embed_tokens.weight", "lm_head.weight"
+
+
+def read(source: Source, check: Check) -> Checkpoint:
+    if _CONFIG not in source.files:
+        raise FileNotFoundError(
+            f"{source.name} is not a checkpoint: it has no config.json, gatework.json or GGUF file."
+        )
+    entries, groups = mlx.split_config(read_json(source.file(_CONFIG)))
+    family, config = resolve(entries)
+    check(family.build(config))
+
+    small = [name for name in source.files if name == _GENERATION or tokenizer.needs(name)]
+    folder = source.fetch(small)
+    tensors = mlx.with_packed(shards.list_tensors(source), groups)
+    config = _settle_head(config, tensors)
+    model = family.build(config)
+    if _GENERATION in small:
+        model.generation_config = Config(read_json(folder / _GENERATION))
+    matches = match(model, family.tensors, tensors, family.unused(config), source.name)
+    dense = joining.unpackable(model, matches)
+    matches |= {path: joining.dequantized(matches[path]) for path in dense}
+    joining.warn_dequantized(source.name, dense)
+    offsets = joining.norm_offsets(model) if mlx.has_summed_norms(tensors) else {}
+
+    def weights(dtype: np.dtype | None) -> Iterator[tuple[str, Stored]]:
+        for path, found in matches.items():
+            value: Any = joining.joined(found, dtype)
+            yield path, value - offsets[path] if path in offsets else value
+
+    dtype = np.dtype(FLOATS[tensors[_EMBED].dtype])
+    return Checkpoint(model, tokenizer.read(folder, small), dtype, weights)
+
+
+def _settle_head(config: Config, tensors: dict[str, Tensor]) -> Config:
+    """A tied head may be stored under either name or both. If the two differ, it is not tied."""
+    if not config.flag("tie_word_embeddings") or _HEAD not in tensors:
+        return config
+    if _EMBED in tensors and not _equal(tensors[_EMBED], tensors[_HEAD]):
+        return config.updated({"tie_word_embeddings": False})
+    tensors.setdefault(_EMBED, tensors.pop(_HEAD))
+    return config
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    if (a.shape, a.scheme) != (b.shape, b.scheme) or not {a.dtype, b.dtype} <= FLOATS.keys():
+        return False
+    return jax.tree.all(jax.tree.map(np.array_equal, a.read(), b.read()))

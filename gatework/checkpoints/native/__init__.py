@@ -1,0 +1,1 @@
+"""Our own format: a manifest, and the weights in Orbax checkpoints."""
