@@ -1,0 +1,179 @@
+"""Spends a size budget on the weights that need bits most."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from gatework.formats.quantized import AFFINE_BITS, GROUP_SIZES
+from gatework.formats.schemes import Scheme, quantize_array
+from gatework.layers import Decoder, quantizing
+from gatework.layers.quantizing import Choice
+from gatework.ops import checks
+from gatework.precision.lowering import dense_matrices, lowerers_for
+from gatework.precision.reports import Report, Table, panels, progress
+from gatework.precision.scanning import Sensitivity, plot_by_layer
+from gatework.precision.walking import experiment, require_model
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_AFFINE = tuple(f"affine{bits}" for bits in AFFINE_BITS)
+_SAMPLED_VALUES = 2**16
+
+
+def nbytes(model: Decoder) -> int:
+    """The size of all of a model's weights."""
+    require_model("nbytes", "model", model)
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Plan(Report, Mapping[str, Choice]):
+    """A mapping from weight paths to formats, for `gw.quantize`. None leaves a weight dense.
+
+    Attributes:
+        nbytes: the size of the whole model under this plan.
+        predicted_kl: the sum of each weight's estimate. Measure the real one with `compare`.
+        totals: format, and the count of weights and nbytes that have it.
+        weights: name, format, group_size, bits (for each value, scales included), nbytes and
+            predicted_kl.
+    """
+
+    max_bytes: int
+    nbytes: int
+    predicted_kl: float
+    totals: Table
+    weights: Table = dataclasses.field(repr=False)
+
+    def __getitem__(self, path: str) -> Choice:
+        for row in self.weights[self.weights.name == path]:
+            return None if row.format == "dense" else (row.format, row.group_size)
+        raise KeyError(path)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.weights.name.tolist())
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def plot(self) -> "Figure":
+        figure, (panel,) = panels(1, 1)
+        plot_by_layer(panel, self.weights.name, self.weights.bits)
+        panel.set(
+            title=f"A plan for {self.nbytes / 1e6:.4g} MB", ylabel="bits a value, with scales"
+        )
+        return figure
+
+
+class _Option(NamedTuple):
+    format: str
+    group_size: int | None
+    bits: float
+    nbytes: int
+    predicted_kl: float
+
+
+@experiment
+def plan(
+    model: Decoder, scan: Sensitivity, max_bytes: int, *, formats: Sequence[Choice] = _AFFINE
+) -> Plan:
+    """Chooses a format for each weight in `scan`, so that the model fits in `max_bytes`.
+
+    A weight's KL in another format is estimated as its KL in the scan, times the ratio of the two
+    formats' squared errors on that weight. Weights that the scan left out stay as they are.
+
+    Args:
+        formats: the candidates besides staying dense, as names or (name, group size) pairs.
+    """
+    require_model("plan", "model", model)
+    if not isinstance(scan, Sensitivity) or scan.of != "weights":
+        raise TypeError("plan: scan must come from sensitivity(model, tokens, format) on weights.")
+    max_bytes = checks.count("plan", "max_bytes", max_bytes, minimum=1)
+    if isinstance(formats, str):
+        raise TypeError(
+            f"plan: formats={formats!r} must be a list, such as ['affine4', 'affine8']."
+        )
+    measured = dict(zip(scan.ranking.name.tolist(), scan.ranking.kl.tolist(), strict=True))
+    weights = dense_matrices("plan", model, measured)
+    with warnings.catch_warnings(action="ignore"):  # the plan states each weight's group size
+        probes = lowerers_for("plan", model, scan.format, weights)
+        candidates = [quantizing.plan(model, {"*": format}) for format in formats]
+
+    options = {}
+    for path in progress(weights, "Planning", "weights"):
+        weight, kl = weights[path].get_value(), measured[path]
+        sample = _sample(weight)
+        probed = _squared_error(sample, probes[path](sample))
+        if not np.isfinite(kl) or (probed == 0 and sample.any()):
+            raise ValueError(
+                f"plan: the scan says nothing of {path}, which {scan.format} leaves "
+                f"{'unchanged' if probed == 0 else 'broken'}. Scan with a format such as 'affine4'."
+            )
+        schemes = [candidate[path] for candidate in candidates if path in candidate]
+        options[path] = _options(weight, sample, schemes, kl / probed if probed else 0.0)
+
+    fixed = nbytes(model) - sum(weight.get_value().nbytes for weight in weights.values())
+    chosen = _spend(options, fixed, max_bytes)
+    table = Table.of_rows([{"name": path, **option._asdict()} for path, option in chosen.items()])
+    groups = {name: table[table.format == name] for name in sorted(set(table.format.tolist()))}
+    totals = Table(
+        format=list(groups),
+        weights=[len(group) for group in groups.values()],
+        nbytes=[group.nbytes.sum() for group in groups.values()],
+    )
+    size = fixed + int(table.nbytes.sum())
+    return Plan(max_bytes, size, float(table.predicted_kl.sum()), totals, table)
+
+
+def _sample(weight: Array) -> Array:
+    """Random runs of whole groups. Weights share a few sample shapes, so little is compiled."""
+    runs = np.asarray(weight).reshape(-1, math.gcd(weight.shape[-1], max(GROUP_SIZES)))
+    order = np.random.default_rng(0).permutation(len(runs))
+    return jax.device_put(runs[np.resize(order, _SAMPLED_VALUES // runs.shape[1])])
+
+
+def _squared_error(exact: Array, lowered: Array) -> float:
+    return float(np.square(np.asarray(lowered, float) - np.asarray(exact, float)).sum())
+
+
+def _options(
+    weight: Array, sample: Array, schemes: list[Scheme], kl_per_error: float
+) -> list[_Option]:
+    options = [_Option("dense", None, 8.0 * weight.itemsize, weight.nbytes, 0.0)]
+    for scheme in schemes:
+        small = quantize_array(sample, scheme)
+        kl = kl_per_error * _squared_error(sample, small.dequantize(weight.dtype))
+        size = small.nbytes * weight.size // sample.size
+        options.append(_Option(*scheme, 8 * size / weight.size, size, kl))
+    return options
+
+
+def _spend(options: dict[str, list[_Option]], fixed: int, max_bytes: int) -> dict[str, _Option]:
+    """From the smallest model, takes the upgrade that saves most KL a byte, while any fits."""
+    chosen = {
+        path: min(choices, key=lambda option: (option.nbytes, option.predicted_kl))
+        for path, choices in options.items()
+    }
+    size = fixed + sum(option.nbytes for option in chosen.values())
+    if size > max_bytes:
+        raise ValueError(
+            f"plan: max_bytes={max_bytes} is below {size}, the smallest that these formats and "
+            "the scanned weights allow."
+        )
+    while upgrades := [
+        ((now.predicted_kl - option.predicted_kl) / (option.nbytes - now.nbytes), path, option)
+        for path, now in chosen.items()
+        for option in options[path]
+        if 0 < option.nbytes - now.nbytes <= max_bytes - size
+        and option.predicted_kl < now.predicted_kl
+    ]:
+        _, path, option = max(upgrades, key=lambda upgrade: upgrade[0])
+        size += option.nbytes - chosen[path].nbytes
+        chosen[path] = option
+    return chosen
