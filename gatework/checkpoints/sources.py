@@ -52,12 +52,13 @@ def _names(folder: Path) -> list[str]:
 def _on_hub(location: str, revision: str | None) -> Source:
     """`location` is owner/name, owner/name:quantization or owner/name/file.gguf."""
     import huggingface_hub as hub
+    from huggingface_hub import errors, utils
 
     repository, _, choice = location.partition(":")
     if location.count("/") > 1 and location.endswith(".gguf"):
         owner, name, choice = location.split("/", 2)
         repository = f"{owner}/{name}"
-    failures = OSError, hub.errors.HTTPError
+    failures = OSError, errors.HTTPError
     listing_error = None
 
     def fetch(names: Iterable[str]) -> Path:
@@ -72,9 +73,9 @@ def _on_hub(location: str, revision: str | None) -> Source:
             raise _explained(location, revision, listing_error or error) from error
 
     try:
-        hub.utils.validate_repo_id(repository)
+        utils.validate_repo_id(repository)
         files = [file.rfilename for file in hub.model_info(repository, revision=revision).siblings]
-    except hub.errors.HFValidationError:
+    except errors.HFValidationError:
         raise FileNotFoundError(
             f"There is no folder or file {location}, and it is not a Hub id."
         ) from None
