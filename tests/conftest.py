@@ -12,48 +12,73 @@ import jax
 # Tests neither read nor fill the user's cache of compiled programs.
 jax.config.update("jax_enable_compilation_cache", "JAX_COMPILATION_CACHE_DIR" in os.environ)
 
-from gatework.ops.backends import why_not_hopper
+from gatework.ops.backends import why_not_hopper, why_not_tpu
 
 ON_HOPPER = why_not_hopper() is None
+ON_TPU = why_not_tpu() is None
 race_verdicts = []
+
+
+def further(*values):
+    """A case that the quick suite runs on every backend but "tpu"."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive_on_tpu)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (
+            item.get_closest_marker("exhaustive_on_tpu")
+            and item.callspec.params["backend"] == "tpu"
+        ):
+            item.add_marker(pytest.mark.exhaustive)
 
 
 @pytest.fixture(autouse=True)
 def quick_compiles(request):
     """On a CPU, optimising machine code for tiny programs would take most of the suite's time."""
-    quick = not ON_HOPPER and not request.node.get_closest_marker("trained")
+    quick = not (ON_HOPPER or ON_TPU) and not request.node.get_closest_marker("trained")
     jax.config.update("jax_disable_most_optimizations", quick)
 
 
 @contextlib.contextmanager
-def kernels_runnable():
-    """Kernels run on the GPU if there is one. Otherwise they are interpreted, and must not race."""
-    if ON_HOPPER:
+def kernels_runnable(backend="gpu"):
+    """Kernels run on their device if it is here. Otherwise they are interpreted: none may race."""
+    if {"xla": True, "gpu": ON_HOPPER, "tpu": ON_TPU}[backend]:
         yield
         return
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
-    from jax.experimental.pallas import mosaic_gpu as plgpu
+    if backend == "gpu":
+        from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks as interpreter
+        from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    # The interpreter keeps the verdict of its latest kernel alone, so collect each one.
-    clean_up = gpu_callbacks._clean_up_shared_memory
+        interpreter.reset_gpu_interpret_mode_state()
+        mode = plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
+    else:
+        from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interpreter
+        from jax.experimental.pallas import tpu as pltpu
+
+        interpreter.reset_tpu_interpret_mode_state()
+        # Two cores split a grid's parallel axes, as on a v5p. One would have nothing to race with.
+        parameters = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2)
+        mode = pltpu.force_tpu_interpret_mode(parameters)
+
+    # An interpreter keeps the verdict of its latest kernel alone, so collect each one.
+    clean_up = interpreter._clean_up_shared_memory
     race_verdicts.clear()
 
     def record(*args, **kwargs):
-        race_verdicts.append(gpu_callbacks.get_races().races_found)
+        races = interpreter.get_races() if backend == "gpu" else interpreter.races
+        race_verdicts.append(races.races_found)
         return clean_up(*args, **kwargs)
 
-    gpu_callbacks.reset_gpu_interpret_mode_state()
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
-    ):
-        patch.setattr(gpu_callbacks, "_clean_up_shared_memory", record)
+    with pytest.MonkeyPatch.context() as patch, mode:
+        patch.setattr(interpreter, "_clean_up_shared_memory", record)
         yield
         jax.effects_barrier()
     assert not any(race_verdicts), "a kernel has a race"
 
 
-@pytest.fixture(params=["xla", "gpu"])
+@pytest.fixture(params=["xla", "gpu", "tpu"])
 def backend(request):
-    with kernels_runnable() if request.param == "gpu" else contextlib.nullcontext():
+    with kernels_runnable(request.param):
         yield request.param

@@ -11,6 +11,20 @@ def relative_error(actual, expected):
     return np.linalg.norm(f64(actual) - expected) / np.linalg.norm(expected)
 
 
+def assert_gradients(gradients, loss, arrays, bar=1e-4):
+    """Compares each gradient with a difference of the float64 `loss`, in a random direction."""
+    rng = np.random.default_rng(0)
+    for index, gradient in enumerate(map(f64, gradients)):
+        direction, ends = rng.standard_normal(gradient.shape), []
+        for step in 1e-6, -1e-6:
+            moved = [f64(x) for x in arrays]
+            moved[index] += step * direction
+            ends.append(loss(*moved))
+        slope = (ends[0] - ends[1]) / 2e-6
+        # The norm is the slope's standard deviation over directions.
+        assert abs((gradient * direction).sum() - slope) <= bar * np.linalg.norm(gradient), index
+
+
 def sigmoid(x):
     return np.exp(-np.logaddexp(0, -x))
 

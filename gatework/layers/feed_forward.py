@@ -16,7 +16,7 @@ from gatework.layers.basic import Linear, project
 from gatework.layers.run import Run
 from gatework.layers.sharding import Split, columns_of
 from gatework.layers.weights import Blank, Buffer, matrix
-from gatework.ops.experts import Activation
+from gatework.ops.experts import Activation, run_experts
 from gatework.ops.linear import backend_for
 
 type Gating = Literal["swiglu", "geglu"]
@@ -65,11 +65,9 @@ class Experts(nnx.Module):
             activation = _after_summing(activation, split.axes["hidden"])
 
         def own_experts(x: Array, routing: ops.Routing, gate_up: Any, down: Any) -> Array:
-            if split.axes["experts"]:
-                places = routing.indices - split.start("experts", down.shape[0])
-                here = (places >= 0) & (places < down.shape[0])
-                routing = ops.Routing(places % down.shape[0], jnp.where(here, routing.weights, 0))
-            out = ops.experts(x, routing, gate_up, down, activation=activation, backend=backend)
+            shard, first = bool(split.axes["experts"]), split.start("experts", down.shape[0])
+            routing = ops.Routing(routing.indices - first, routing.weights)
+            out = run_experts(x, routing, gate_up, down, activation, backend, shard=shard)
             return split.total("experts")(out.astype(jnp.float32)).astype(x.dtype)
 
         patterns = "batch - hidden", "batch", *_EXPERT_AXES.values()

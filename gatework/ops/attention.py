@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int32
 
 from gatework.ops.backends import Backend, dispatch, with_gradient_of
 
-_CUDNN_HEAD_SIZE = 256
+_CUDNN_HEAD_SIZE, _SPLASH_HEAD_SIZE = 256, 512
 # Blocks fit a CPU's cache. On an accelerator each costs a wait for the host, so they are large.
 _CPU_QUERIES, _CPU_KEYS = 256, 128
 _ACCELERATOR_QUERIES, _ACCELERATOR_SCORES = 1024, 2**21
@@ -42,9 +42,27 @@ def attention(
             return f"cuDNN takes head sizes that are multiples of 8 up to {_CUDNN_HEAD_SIZE}"
         return None
 
+    def tpu_limit() -> str | None:
+        from gatework.pallas_kernels.tpu.attention import table_fits
+
+        if q.shape[-1] > _SPLASH_HEAD_SIZE:
+            return f"the kernel takes head sizes up to {_SPLASH_HEAD_SIZE}"
+        return None if table_fits(q, k) else "too many queries and keys; pass the prompt in pieces"
+
+    copies = "for one query, copying the cache to the kernel's layout is most of the work"
     arrays, settings = (q, k, v, offsets), _Settings(scale, window)
     return dispatch(
-        "attention", backend, arrays, settings, xla=_xla, gpu=_cudnn, limit=limit, library="cudnn"
+        "attention",
+        backend,
+        arrays,
+        settings,
+        xla=_xla,
+        gpu=_cudnn,
+        limit=limit,
+        library="cudnn",
+        tpu=_splash,
+        tpu_limit=tpu_limit,
+        tpu_drawback=copies if q.shape[1] == 1 else None,
     )
 
 
@@ -107,6 +125,14 @@ def _query_block(
     _, mass, out = running
     # Padding that lies beyond every key has no mass.
     return jnp.moveaxis(out / jnp.where(mass > 0, mass, 1.0), 3, 1).astype(q.dtype)
+
+
+@with_gradient_of(_xla)
+def _splash(settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | None) -> Array:
+    from gatework.pallas_kernels.tpu import attention as kernel
+
+    offsets = jnp.zeros(len(q), jnp.int32) if offsets is None else offsets.astype(jnp.int32)
+    return kernel.attention(q, k, v, offsets, **settings._asdict())
 
 
 @with_gradient_of(_xla)

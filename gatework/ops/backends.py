@@ -4,6 +4,7 @@ import functools
 import importlib
 import zlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jax import lax
 from jax._src import config as jax_config
 
 from gatework.ops import checks
+from gatework.pallas_kernels.varying import varying_like
 
 type Backend = Literal["auto", "xla", "gpu", "tpu"]
 type Form = Callable[..., Any]
@@ -106,6 +108,11 @@ def dispatch(
     return _labelled(choice, _by_platform(platform, kernel, xla), settings)(*arrays)
 
 
+def kernels(backend: str, name: str) -> ModuleType:
+    """A file of kernels, imported on first use: Pallas is slow to import."""
+    return importlib.import_module(f"gatework.pallas_kernels.{backend}.{name}")
+
+
 def _untraceable(arrays: tuple[Any, ...]) -> str | None:
     sizes = [size for array in jax.tree.leaves(arrays) for size in jax.typeof(array).shape]
     if portable.value or any(jax.export.is_symbolic_dim(size) for size in sizes):
@@ -151,7 +158,8 @@ def _labelled(choice: Choice, form: Form, settings: Any) -> Form:
     """Under its own jit a call is lowered once for each shape, and `explain` can find it."""
 
     def call(*arrays: Any) -> Any:
-        return form(settings, *arrays)
+        # Under shard_map, no loop's carry then changes its type.
+        return form(settings, *varying_like(arrays, arrays))
 
     call.__name__ = choice.label
     choices_by_label[choice.label] = choice
@@ -161,14 +169,20 @@ def _labelled(choice: Choice, form: Form, settings: Any) -> Form:
 def with_gradient_of(reference: Form) -> Callable[[Form], Form]:
     """Gives a kernel the reverse-mode derivative of its plain JAX form."""
 
+    def typed(form: Form, settings: Any, *arrays: Any) -> Any:
+        return varying_like(form(settings, *arrays), arrays)
+
     def decorate(kernel: Form) -> Form:
+        def primal(settings: Any, *arrays: Any) -> Any:
+            return typed(kernel, settings, *arrays)
+
         def forward(settings: Any, *arrays: Any) -> Any:
-            return kernel(settings, *arrays), arrays
+            return primal(settings, *arrays), arrays
 
         def backward(settings: Any, arrays: tuple[Any, ...], cotangent: Any) -> Any:
-            return jax.vjp(functools.partial(reference, settings), *arrays)[1](cotangent)
+            return jax.vjp(functools.partial(typed, reference, settings), *arrays)[1](cotangent)
 
-        differentiable = jax.custom_vjp(kernel, nondiff_argnums=(0,))
+        differentiable = jax.custom_vjp(primal, nondiff_argnums=(0,))
         differentiable.defvjp(forward, backward)
         return differentiable
 

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 
-def _for_value_heads(x: Array, value_heads: int, tiled: bool) -> Array:
+def for_value_heads(x: Array, value_heads: int, tiled: bool) -> Array:
     repeats = value_heads // x.shape[-2]
     return jnp.tile(x, (repeats, 1)) if tiled else jnp.repeat(x, repeats, axis=-2)
 
@@ -24,7 +24,7 @@ def step(
     scale: float,
     tiled: bool,
 ) -> tuple[Float[Array, "B Hv V"], Float[Array, "B Hv K V"]]:
-    q, k = (_for_value_heads(x.astype(jnp.float32), v.shape[1], tiled)[..., None] for x in (q, k))
+    q, k = (for_value_heads(x.astype(jnp.float32), v.shape[1], tiled)[..., None] for x in (q, k))
     state = state * jnp.exp(g)[..., None, None]
     new_value = beta[..., None] * (v.astype(jnp.float32) - (k * state).sum(axis=-2))
     state = state + k * new_value[..., None, :]
@@ -61,7 +61,7 @@ def chunked(
     def dot(a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision=precision)
 
-    q, k = (in_chunks(_for_value_heads(x, heads, tiled)) for x in (q, k))
+    q, k = (in_chunks(for_value_heads(x, heads, tiled)) for x in (q, k))
     v, g, beta = in_chunks(v), in_chunks(g), in_chunks(beta)[..., None]
     # Each span of g is summed by itself: a difference of running sums loses the small terms.
     lower = jnp.tri(chunk_size, dtype=jnp.float32)

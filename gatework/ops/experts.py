@@ -1,23 +1,44 @@
 """The feed-forward networks of a mixture of experts, at the cost of the experts chosen."""
 
+import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 
 from gatework.formats import Quantized
 from gatework.ops import checks
-from gatework.ops.backends import Backend, dispatch
-from gatework.ops.linear import Weight, multiply_and_sum, product
+from gatework.ops.backends import Backend, dispatch, with_gradient_of
+from gatework.ops.linear import Weight, multiply_and_sum, product, tpu_limit
 from gatework.ops.route import Routing
 
 type Activation = Callable[[Array, Array], Array]
+# The expert of each (token, expert) pair. A pair that is absent has the number of experts.
+type Chosen = Int32[Array, "tokens k"]
 
 _FEW_PAIRS, _LARGEST_TILE = 64, 512
 # An accelerator takes many tiles at once, each with a gathered copy of its expert.
 _GATHERED_BYTES = 2**28
+
+
+class _Settings(NamedTuple):
+    activation: Activation
+    shard: bool  # whether an index out of range names an expert on another device
+
+
+class _Tiles(NamedTuple):
+    """Pairs sorted into tiles of rows that share an expert."""
+
+    tokens: Int32[Array, " rows"]  # an empty row reads token 0
+    slots: Int32[Array, " pairs"]  # each pair's row; past the last for an absent pair
+    experts: Int32[Array, " tiles"]
+    used: Int32[Array, ""]  # the tiles from here on are empty
+
+    def of_pairs(self, rows: Float[Array, "rows D"]) -> Float[Array, "pairs D"]:
+        return rows.at[self.slots].get(mode="clip").astype(jnp.float32)
 
 
 def experts(
@@ -34,6 +55,20 @@ def experts(
     `gate_up[e] @ x` gives gate, then up. No token is dropped, however uneven the routing.
     A traced index that is out of range makes its token NaN.
     """
+    return run_experts(x, routing, gate_up, down, activation, backend, shard=False)
+
+
+def run_experts(
+    x: ArrayLike,
+    routing: Routing,
+    gate_up: ArrayLike | Quantized,
+    down: ArrayLike | Quantized,
+    activation: Activation,
+    backend: Backend,
+    *,
+    shard: bool,
+) -> Float[Array, "*batch D"]:
+    """`experts`. With `shard`, a pair whose index is out of range is skipped, and adds nothing."""
     op = "experts"
     x = checks.floats(op, "x", x, 1)
     gate_up, down = checks.weight(op, "gate_up", gate_up, 3), checks.weight(op, "down", down, 3)
@@ -44,93 +79,149 @@ def experts(
     checks.shape(op, "gate_up", gate_up, (count, 2 * inner, width), "[E, 2I, D]")
     for name, array in ("routing.indices", indices), ("routing.weights", weights):
         checks.shape(op, name, array, (*x.shape[:-1], weights.shape[-1]), "[..., k]")
-    checks.within(
-        op, "routing.indices", indices, lambda i: (i >= 0) & (i < count), f"below {count}"
-    )
+    if not shard:
+        checks.within(
+            op, "routing.indices", indices, lambda i: (i >= 0) & (i < count), f"below {count}"
+        )
     if not callable(activation):
         raise TypeError(
             f"{op}: activation must be a function of (gate, up), such as graphs.swiglu."
         )
-    return dispatch(op, backend, (x, indices, weights, gate_up, down), activation, xla=_xla)
-
-
-def _xla(
-    activation: Activation, x: Array, indices: Array, weights: Array, gate_up: Weight, down: Weight
-) -> Array:
-    if indices.size == 0:
-        return jnp.zeros_like(x)
-    count, k, width = down.shape[0], indices.shape[-1], x.shape[-1]
-    chosen = jnp.clip(indices.reshape(-1, k), 0, count - 1)
-    run = _pair_by_pair if chosen.size <= min(count, _FEW_PAIRS) else _in_tiles
-    outputs = run(activation, x.reshape(-1, width), chosen, gate_up, down)
-    weights = jnp.where((indices >= 0) & (indices < count), weights, jnp.nan)
-    return (
-        (outputs.reshape(*indices.shape, width) * weights[..., None]).sum(axis=-2).astype(x.dtype)
+    widens = any(getattr(weight, "dtype", None) == jnp.float16 for weight in (gate_up, down))
+    return dispatch(
+        op,
+        backend,
+        (x, indices, weights, gate_up, down),
+        _Settings(activation, shard),
+        xla=_xla,
+        tpu=_tpu,
+        tpu_limit=functools.partial(tpu_limit, gate_up, down),
+        tpu_drawback="the kernel would copy every float16 expert to float32" if widens else None,
     )
 
 
+def _xla(
+    settings: _Settings, x: Array, indices: Array, weights: Array, gate_up: Weight, down: Weight
+) -> Array:
+    if indices.size == 0:
+        return jnp.zeros_like(x)
+    run = _pair_by_pair if indices.size <= min(down.shape[0], _FEW_PAIRS) else _in_tiles
+    return _weighted_sum(run, settings, x, indices, weights, gate_up, down)
+
+
+@with_gradient_of(_xla)
+def _tpu(settings: _Settings, *arrays: Any) -> Array:
+    return _weighted_sum(_in_tpu_tiles, settings, *arrays)
+
+
+def _weighted_sum(run: Callable[..., Array], settings: _Settings, *arrays: Any) -> Array:
+    """`run` gives each pair's float32 output. That of an absent pair may be anything."""
+    x, indices, weights, gate_up, down = arrays
+    count, k, width = down.shape[0], indices.shape[-1], x.shape[-1]
+    present = (indices >= 0) & (indices < count)
+    chosen = jnp.where(present, indices, count).reshape(-1, k)
+    outputs = run(settings, x.reshape(-1, width), chosen, gate_up, down)
+    outputs = jnp.where(present[..., None], outputs.reshape(*indices.shape, width), 0.0)
+    weights = jnp.where(present, weights, 0.0 if settings.shard else jnp.nan)
+    return (outputs * weights[..., None]).sum(axis=-2).astype(x.dtype)
+
+
 def _pair_by_pair(
-    activation: Activation,
-    rows: Array,
-    chosen: Int32[Array, "tokens k"],
-    gate_up: Weight,
-    down: Weight,
+    settings: _Settings, rows: Array, chosen: Chosen, gate_up: Weight, down: Weight
 ) -> Float[Array, "pairs D"]:
-    """For decoding: each (token, expert) pair reads its expert in place."""
-    inputs, experts = jnp.repeat(rows, chosen.shape[1], axis=0), chosen.ravel()
-    gate, up = jnp.split(multiply_and_sum(inputs, gate_up, experts).astype(rows.dtype), 2, axis=-1)
-    return multiply_and_sum(activation(gate, up), down, experts)
+    """For decoding: each pair reads its expert in place."""
+    pairs = jnp.repeat(rows, chosen.shape[1], axis=0).astype(jnp.float32), chosen.ravel()
+
+    def run(inputs: Array, experts: Array) -> Array:
+        both = multiply_and_sum(inputs, gate_up, experts).astype(rows.dtype)
+        return multiply_and_sum(settings.activation(*jnp.split(both, 2, axis=-1)), down, experts)
+
+    def if_present(pair: tuple[Array, Array]) -> Array:
+        return _only_if(pair[1] < down.shape[0], run, pair[0][None], pair[1][None])[0]
+
+    if not settings.shard:
+        return run(*pairs)
+    # On an accelerator a branch costs more than a pair. There the absent ones all read the last
+    # expert, which stays in the cache.
+    return lax.platform_dependent(*pairs, cpu=lambda *x: lax.map(if_present, x), default=run)
 
 
 def _in_tiles(
-    activation: Activation,
-    rows: Array,
-    chosen: Int32[Array, "tokens k"],
-    gate_up: Weight,
-    down: Weight,
+    settings: _Settings, rows: Array, chosen: Chosen, gate_up: Weight, down: Weight
 ) -> Float[Array, "pairs D"]:
-    """For many tokens: pairs are sorted into tiles of rows that share an expert."""
+    """For many tokens: a loop over tiles."""
     count, width = down.shape[:2]
-    # Half-empty tiles cost arithmetic and small ones cost weight reads: the mean load suits both.
-    tile_rows = min(2 ** max(chosen.size // count, 1).bit_length() // 2, _LARGEST_TILE)
-    most_tiles = (chosen.size + count * (tile_rows - 1)) // tile_rows
+    tile_rows, most_tiles = _tiling(chosen.size, count, 1, _LARGEST_TILE)
 
     def run_tile(inputs: Float[Array, "rows D"], expert: Int32[Array, ""]) -> Array:
         gate, up = jnp.split(product(rows.dtype, inputs, gate_up[expert]), 2, axis=-1)
-        return product(rows.dtype, activation(gate, up), down[expert])
+        return product(rows.dtype, settings.activation(gate, up), down[expert])
 
     def run(steps: int) -> Array:
         at_once = -(-most_tiles // steps)
-        slots, experts = _group_by_expert(chosen.ravel(), count, steps * at_once, tile_rows)
-        tokens = jnp.arange(chosen.size, dtype=jnp.int32) // chosen.shape[1]
-        sources = jnp.zeros(experts.size * tile_rows, jnp.int32).at[slots].set(tokens)
+        tiles = _group_by_expert(chosen, count, steps * at_once, tile_rows)
         shape = (steps,) if at_once == 1 else (steps, at_once)
-        run_step = run_tile if at_once == 1 else jax.vmap(run_tile)
+        # The gradient would otherwise keep a copy of an expert for every tile.
+        run_step = _recomputed(run_tile if at_once == 1 else jax.vmap(run_tile))
 
         # Results overwrite their inputs. XLA would allocate a separate output for every layer
         # at the start of the program, since it depends on nothing.
-        def overwrite(step: Array, tiles: Array) -> Array:
-            results = run_step(tiles[step], experts.reshape(shape)[step])
-            return lax.dynamic_update_index_in_dim(tiles, results, step, axis=0)
+        def overwrite(step: Array, values: Array) -> Array:
+            arguments = values[step], tiles.experts.reshape(shape)[step]
+            if settings.shard:
+                results = _only_if(step * at_once < tiles.used, run_step, *arguments)
+            else:
+                results = run_step(*arguments)
+            return lax.dynamic_update_index_in_dim(values, results, step, axis=0)
 
-        tiles = lax.fori_loop(0, steps, overwrite, rows[sources].reshape(*shape, tile_rows, width))
-        return tiles.reshape(-1, width)[slots].astype(jnp.float32)
+        inputs = rows[tiles.tokens].reshape(*shape, tile_rows, width)
+        return tiles.of_pairs(lax.fori_loop(0, steps, overwrite, inputs).reshape(-1, width))
 
     gathered = most_tiles * (gate_up.size // count) * rows.dtype.itemsize
     few_steps = min(-(-gathered // _GATHERED_BYTES), most_tiles)
     return lax.platform_dependent(cpu=lambda: run(most_tiles), default=lambda: run(few_steps))
 
 
-def _group_by_expert(
-    chosen: Int32[Array, " pairs"], count: int, tiles: int, tile_rows: int
-) -> tuple[Int32[Array, " pairs"], Int32[Array, " tiles"]]:
-    """Each (token, expert) pair's row among tiles that hold one expert each, and those experts."""
-    order = jnp.argsort(chosen)
-    sizes = jnp.bincount(chosen, length=count)
+def _recomputed(function: Callable[..., Array]) -> Callable[..., Array]:
+    return jax.checkpoint(function, prevent_cse=False)
+
+
+def _only_if(
+    needed: Bool[Array, ""], run: Callable[..., Array], inputs: Array, experts: Array
+) -> Array:
+    """Only for a shard: under `vmap` a branch copies the weights for every row."""
+    return _recomputed(lambda *x: lax.cond(needed, run, lambda same, _: same, *x))(inputs, experts)
+
+
+def _in_tpu_tiles(
+    settings: _Settings, rows: Array, chosen: Chosen, gate_up: Weight, down: Weight
+) -> Float[Array, "pairs D"]:
+    from gatework.pallas_kernels.tpu import products
+
+    count, largest = down.shape[0], products.most_rows(max(down.shape[1:]), rows.dtype)
+    tile_rows, most_tiles = _tiling(chosen.size, count, products.FEWEST_ROWS, largest)
+    tiles = _group_by_expert(chosen, count, most_tiles, tile_rows)
+    both = products.grouped(rows[tiles.tokens], gate_up, tiles.experts, tiles.used)
+    hidden = settings.activation(*jnp.split(both, 2, axis=-1)).astype(rows.dtype)
+    return tiles.of_pairs(products.grouped(hidden, down, tiles.experts, tiles.used))
+
+
+def _tiling(pairs: int, count: int, smallest: int, largest: int) -> tuple[int, int]:
+    """The rows in a tile, and the most tiles that any routing can fill."""
+    # Half-empty tiles cost arithmetic and small ones cost weight reads: the mean load suits both.
+    tile_rows = max(min(2 ** (pairs // count).bit_length() // 2, largest), smallest)
+    return tile_rows, (pairs + min(count, pairs) * (tile_rows - 1)) // tile_rows
+
+
+def _group_by_expert(chosen: Chosen, count: int, tiles: int, tile_rows: int) -> _Tiles:
+    flat, pairs = chosen.ravel(), jnp.arange(chosen.size, dtype=jnp.int32)
+    order, sizes = jnp.argsort(flat), jnp.bincount(flat, length=count)
     padded = -(-sizes // tile_rows) * tile_rows
     padding_before = jnp.cumsum(padded - sizes) - (padded - sizes)
-    in_order = jnp.arange(chosen.size) + padding_before[chosen[order]]
-    slots = jnp.zeros_like(chosen).at[order].set(in_order.astype(jnp.int32), unique_indices=True)
-    starts = jnp.arange(tiles) * tile_rows
-    tile_experts = jnp.searchsorted(jnp.cumsum(padded), starts, "right", method="compare_all")
-    return slots, jnp.minimum(tile_experts, count - 1)
+    in_order = pairs + padding_before.at[flat[order]].get(mode="fill", fill_value=tiles * tile_rows)
+    slots = jnp.zeros_like(flat).at[order].set(in_order.astype(jnp.int32), unique_indices=True)
+    tokens = jnp.zeros_like(flat, shape=tiles * tile_rows)
+    tokens = tokens.at[slots].set(pairs // chosen.shape[1], mode="drop")
+    ends = jnp.cumsum(padded // tile_rows, dtype=jnp.int32)
+    experts = jnp.searchsorted(ends, jnp.arange(tiles), "right", method="compare_all")
+    return _Tiles(tokens, slots, jnp.minimum(experts, count - 1).astype(jnp.int32), ends[-1])

@@ -1,5 +1,6 @@
 """The gated delta rule: argument checks, masks and segments, and the choice of kernel."""
 
+import functools
 import math
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +17,7 @@ type HeadOrder = Literal["grouped", "tiled"]
 # exp of this is 0 in float32: the strongest decay, and a restart, with no infinity to subtract.
 _FORGET = -105.0
 _KERNEL_CHUNK, _TENSOR_CORE_KEY_SIZE, _KERNEL_KEY_SIZE = 64, 128, 256
+_TPU_CHUNK = 128
 
 
 class _Settings(NamedTuple):
@@ -95,8 +97,17 @@ def gated_delta_step(
     op = "gated_delta_step"
     batch, arrays = _checked(op, (q, k, v, g, beta, state), has_time=False)
     settings, arrays = _with_settings(op, arrays, scale, head_order)
+    limit = functools.partial(_limit, arrays[1])
     results = dispatch(
-        op, backend, arrays, settings, xla=_step_xla, gpu=_step_gpu, limit=lambda: _limit(arrays[1])
+        op,
+        backend,
+        arrays,
+        settings,
+        xla=_step_xla,
+        gpu=_step_gpu,
+        limit=limit,
+        tpu=_step_tpu,
+        tpu_limit=limit,
     )
     return _unflatten(results, batch)
 
@@ -128,6 +139,12 @@ def _run(
     drawback = None
     if chunk_size != _KERNEL_CHUNK:
         drawback = f"the tensor-core kernel works in chunks of {_KERNEL_CHUNK}"
+
+    def tpu_limit() -> str | None:
+        if chunk_size > _TPU_CHUNK:
+            return f"the kernel holds chunks of up to {_TPU_CHUNK} tokens"
+        return _limit(arrays[1])
+
     results = dispatch(
         op,
         backend,
@@ -137,6 +154,8 @@ def _run(
         gpu=_sequence_gpu,
         limit=lambda: _limit(arrays[1]),
         drawback=drawback,
+        tpu=_sequence_tpu,
+        tpu_limit=tpu_limit,
     )
     return _unflatten(results, batch)
 
@@ -225,6 +244,13 @@ def _sequence_gpu(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
     return recurrent(q, k, v, *rest, scale=scale, tiled=tiled, trace_every=trace_every)
 
 
+@with_gradient_of(_sequence_xla)
+def _sequence_tpu(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
+    from gatework.pallas_kernels.tpu.delta_chunked import chunked
+
+    return chunked(*_fold_marks(*arrays), **settings._asdict())
+
+
 def _step_xla(settings: _Settings, *arrays: Array) -> tuple[Array, Array]:
     return delta_rule.step(*arrays, scale=settings.scale, tiled=settings.tiled)
 
@@ -236,3 +262,13 @@ def _step_gpu(settings: _Settings, *arrays: Array) -> tuple[Array, Array]:
     q, k, v, g, beta = (x[:, None] for x in arrays[:5])
     out, state = recurrent(q, k, v, g, beta, arrays[5], scale=settings.scale, tiled=settings.tiled)
     return out[:, 0], state
+
+
+@with_gradient_of(_step_xla)
+def _step_tpu(settings: _Settings, *arrays: Array) -> tuple[Array, Array]:
+    from gatework.pallas_kernels.tpu.delta_step import step
+
+    batch, heads = arrays[3].shape
+    q, k = (delta_rule.for_value_heads(x, heads, settings.tiled) for x in arrays[:2])
+    q, k = (jnp.broadcast_to(x, (batch, *x.shape[1:])) for x in (q, k))
+    return step(q, k, *arrays[2:], scale=settings.scale)

@@ -14,11 +14,12 @@ from gatework.formats import Quantized
 from gatework.formats.packing import PLANAR_BITS, TILE_WORDS, in_runs
 from gatework.formats.quantized import Q8_0_ZERO
 from gatework.ops import checks
-from gatework.ops.backends import Backend, dispatch, unless_plain
+from gatework.ops.backends import Backend, dispatch, unless_plain, with_gradient_of
 
 type Weight = Float[Array, "*batch out in"] | Quantized
 
 _SLICES = 8
+_TPU_WIDTH = 2**15
 
 
 def linear(
@@ -37,12 +38,34 @@ def linear(
     dtype = jnp.dtype(x.dtype if out_dtype is None else out_dtype)
     if dtype not in checks.FLOATS:
         raise TypeError(f"linear: out_dtype={dtype} must be float32, bfloat16 or float16.")
-    return dispatch("linear", backend, (x, weight), dtype, xla=product)
+    return dispatch(
+        "linear",
+        backend,
+        (x, weight),
+        dtype,
+        xla=product,
+        tpu=_tpu,
+        tpu_limit=functools.partial(tpu_limit, weight),
+    )
 
 
 def backend_for(backend: Backend, *weights: Weight) -> Backend:
     """What a composite passes on. It names a kernel only for a format that has one."""
-    return unless_plain(backend)
+    limit = {"tpu": tpu_limit}.get(backend)
+    return backend if limit and not limit(*weights) else unless_plain(backend)
+
+
+def tpu_limit(*weights: Weight) -> str | None:
+    """Why the kernels cannot take a matrix, or stacks of experts."""
+    for weight in weights:
+        if not isinstance(weight, Quantized):
+            if weight.ndim == 2:
+                return "a dense weight needs no kernel"
+        elif weight.bits not in PLANAR_BITS:
+            return f"the kernel reads q8_0, affine8 and affine4, not {weight.format}"
+        if weight.shape[-1] > _TPU_WIDTH:
+            return f"the kernel holds rows of up to {_TPU_WIDTH} columns"
+    return None
 
 
 def product(
@@ -52,6 +75,14 @@ def product(
         return _one_row(x, weight).astype(dtype)
     direct = dtype == x.dtype and (isinstance(weight, Quantized) or dtype == weight.dtype)
     return _dot(x, weight, dtype if direct else jnp.float32).astype(dtype)
+
+
+@with_gradient_of(product)
+def _tpu(dtype: DTypeLike, x: Array, weight: Quantized) -> Array:
+    from gatework.pallas_kernels.tpu import products
+
+    out = products.linear(x.reshape(-1, x.shape[-1]), weight, dtype=dtype)
+    return out.reshape(*x.shape[:-1], -1)
 
 
 def multiply_and_sum(

@@ -9,7 +9,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int32
 
 from gatework.ops import checks
-from gatework.ops.backends import Backend, dispatch
+from gatework.ops.backends import Backend, Form, dispatch, kernels
+from gatework.pallas_kernels.varying import varying_like
 
 _SIGMOID_CLAMP = 80.0
 _SMALLEST_SUM = 2.0**-14
@@ -77,7 +78,17 @@ def route(
     static = isinstance(scale, numbers.Real)
     settings = _Settings(k, score, divisor if normalize else None, float(scale) if static else 1.0)
     arrays = logits, per_expert("bias", bias), per_expert("expert_scale", expert_scale)
-    indices, weights = dispatch("route", backend, arrays, settings, xla=_xla, gpu=_gpu, limit=limit)
+    indices, weights = dispatch(
+        "route",
+        backend,
+        arrays,
+        settings,
+        xla=_xla,
+        gpu=_gpu,
+        limit=limit,
+        tpu=_tpu,
+        tpu_limit=limit,
+    )
     return Routing(indices, weights if static else weights * jnp.float32(scale))
 
 
@@ -114,17 +125,22 @@ def _xla(settings: _Settings, logits: Array, bias: Array | None, gains: Array | 
     return indices, _weights(settings, indices, logits, gains)
 
 
-def _kernel(settings: _Settings, logits: Array, bias: Array | None, gains: Array | None) -> Any:
-    from gatework.pallas_kernels.gpu import route as kernel
+def _on(backend: str) -> Form:
+    """The kernel for "gpu" or "tpu", with its derivative."""
 
-    rows = logits.reshape(-1, logits.shape[-1])
-    results = kernel.route(rows, bias, gains, clamp=_SIGMOID_CLAMP, **settings._asdict())
-    return tuple(result.reshape(*logits.shape[:-1], settings.k) for result in results)
+    def run(settings: _Settings, logits: Array, bias: Array | None, gains: Array | None) -> Any:
+        rows, kernel = logits.reshape(-1, logits.shape[-1]), kernels(backend, "route")
+        results = kernel.route(rows, bias, gains, clamp=_SIGMOID_CLAMP, **settings._asdict())
+        results = tuple(result.reshape(*logits.shape[:-1], settings.k) for result in results)
+        return varying_like(results, (logits, bias, gains))
 
+    def forward(settings: _Settings, logits: Array, bias: Array | None, gains: Array | None) -> Any:
+        indices, weights = run(settings, logits, bias, gains)
+        return (indices, weights), (indices, logits, gains)
 
-def _forward(settings: _Settings, logits: Array, bias: Array | None, gains: Array | None) -> Any:
-    indices, weights = _kernel(settings, logits, bias, gains)
-    return (indices, weights), (indices, logits, gains)
+    differentiable = jax.custom_vjp(run, nondiff_argnums=(0,))
+    differentiable.defvjp(forward, _backward)
+    return differentiable
 
 
 def _backward(settings: _Settings, saved: Any, cotangents: Any) -> Any:
@@ -135,5 +151,4 @@ def _backward(settings: _Settings, saved: Any, cotangents: Any) -> Any:
     return to_logits, None, to_gains
 
 
-_gpu = jax.custom_vjp(_kernel, nondiff_argnums=(0,))
-_gpu.defvjp(_forward, _backward)
+_gpu, _tpu = _on("gpu"), _on("tpu")

@@ -1,5 +1,6 @@
 """Sampling a token by temperature, top-k, top-p and min-p, from one uniform number."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, Int32, PRNGKeyArray
 
 from gatework.ops import checks
-from gatework.ops.backends import Backend, dispatch
+from gatework.ops.backends import Backend, dispatch, kernels
+from gatework.pallas_kernels.varying import varying_like
 
 type PerRow = float | Float[ArrayLike, "*#batch"]
 
@@ -141,7 +143,17 @@ def _choose(
     arrays = lax.stop_gradient(logits), labels, *per_row
     drawback = "temperature 0 needs only an argmax" if settings.greedy else None
     return dispatch(
-        op, backend, arrays, settings, xla=_xla, gpu=_gpu, limit=limit, drawback=drawback
+        op,
+        backend,
+        arrays,
+        settings,
+        xla=_xla,
+        gpu=_gpu,
+        limit=limit,
+        drawback=drawback,
+        tpu=_tpu,
+        tpu_limit=limit,
+        tpu_drawback=drawback,
     )
 
 
@@ -186,18 +198,22 @@ def _place_in_sorted(
     return jnp.where(greedy, x.argmax(axis=-1, keepdims=True), place)[..., 0]
 
 
-def _gpu(settings: _Settings, logits: Array, labels: Array | None, *values: Array) -> Array:
-    from gatework.pallas_kernels.gpu import sample as kernel
-
+def _kernel(
+    backend: str, settings: _Settings, logits: Array, labels: Array | None, *values: Array
+) -> Array:
     *batch, vocabulary = logits.shape
     # The kernel answers -1 to a NaN uniform.
     values = jnp.where(_in_range(values), values[0], jnp.nan), *values[1:]
-    tokens = kernel.sample(
+    per_row = [jnp.broadcast_to(value, batch).ravel() for value in values]
+    tokens = kernels(backend, "sample").sample(
         logits.reshape(-1, vocabulary),
-        jnp.stack([jnp.broadcast_to(value, batch).ravel() for value in values]),
+        jnp.stack(per_row, axis=0 if backend == "gpu" else 1),
         None if labels is None else labels.reshape(-1, vocabulary),
         top_k=settings.top_k,
         cuts_nucleus=settings.cuts_nucleus,
         slack=_SLACK,
     )
-    return tokens.reshape(batch)
+    return varying_like(tokens.reshape(batch), logits)
+
+
+_gpu, _tpu = functools.partial(_kernel, "gpu"), functools.partial(_kernel, "tpu")

@@ -72,11 +72,12 @@ def test_auto_follows_arrays_placed_on_the_cpu():
     assert ops.route(logits, 2).indices.tolist() == [1, 2]
 
 
-def test_a_named_backend_never_falls_back():
-    with pytest.raises(ValueError, match="backend='tpu'"):
-        ops.route(np.zeros(4), 1, backend="tpu")
+@pytest.mark.parametrize("name", ["gpu", "tpu"])
+def test_a_named_backend_never_falls_back(name):
+    with pytest.raises(ValueError, match=f"backend='{name}': .* covers 512 experts"):
+        ops.route(np.zeros(513), 1, backend=name)
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(ValueError, match="is a CPU"):
-        ops.route(np.zeros(4), 1, backend="gpu")
+        ops.route(np.zeros(4), 1, backend=name)
 
 
 def test_ops_under_shard_map(backend):

@@ -5,14 +5,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec
 
 from gatework import graphs, ops
 from gatework.formats.schemes import quantize_array, scheme
+from gatework.ops.experts import run_experts
 from tests import references
+from tests.conftest import further
 from tests.references import f64, relative_error
 
 BAR = {"float32": 1e-6, "bfloat16": 6e-3, "float16": 1e-3}
 swiglu = functools.partial(graphs.swiglu, rounding="once")
+
+
+@pytest.fixture
+def backend(backend):
+    if backend == "gpu":
+        pytest.skip("the products have no GPU kernel")
+    return backend
 
 
 @pytest.mark.parametrize("batch", [(), (1, 1), (50,), (0,)])
@@ -49,20 +59,37 @@ def quantized(weight, format, group_size=None):
     ("format", "group", "dtype", "batch"),
     [
         ("q8_0", 32, "bfloat16", (1,)),
-        ("q8_0", 32, "float32", (2, 9)),
+        further("q8_0", 32, "float32", (2, 9)),
         ("affine8", 64, "float16", (3,)),
-        ("affine8", 128, "float32", ()),
+        further("affine8", 128, "float32", ()),
         ("affine4", 64, "bfloat16", (70,)),
-        ("affine4", 32, "float32", (1, 1)),
+        further("affine4", 32, "float32", (1, 1)),
     ],
 )
-def test_quantized_linear(format, group, dtype, batch):
+def test_quantized_linear(backend, format, group, dtype, batch):
     rng = np.random.default_rng(0)
     x = jnp.asarray(rng.standard_normal((*batch, 5 * group)), dtype)
     weight = quantized(jnp.asarray(rng.standard_normal((77, 5 * group)), "bfloat16"), format, group)
-    out = ops.linear(x, weight)
+    out = ops.linear(x, weight, backend=backend)
     assert out.dtype == dtype
     assert relative_error(out, f64(x) @ f64(weight.dequantize()).T) < BAR[dtype]
+
+
+@pytest.mark.parametrize(
+    ("format", "rows", "outputs", "width"),
+    [
+        ("q8_0", 2, 640, 2144),
+        pytest.param("affine4", 520, 130, 1024, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_quantized_linear_over_several_blocks(backend, format, rows, outputs, width):
+    rng = np.random.default_rng(0)
+    x, weight = (rng.standard_normal((size, width), np.float32) for size in (rows, outputs))
+    # The smallest rows have scales that are subnormal in float16.
+    weight = quantized(weight * np.geomspace(1e-5, 1e4, outputs, dtype="f")[:, None], format)
+    exact = x @ f64(weight.dequantize()).T
+    errors = np.abs(ops.linear(x, weight, backend=backend) - exact)
+    assert (errors < 1e-5 * np.abs(f64(weight.dequantize())).sum(axis=1)).all()
 
 
 @pytest.mark.parametrize(("bits", "rows"), [(2, 1), (3, 4), (5, 1), (6, 0)])
@@ -73,20 +100,21 @@ def test_widths_that_have_no_kernel(bits, rows):
     np.testing.assert_allclose(ops.linear(x, weight), x @ f64(weight.dequantize()).T, atol=2e-5)
 
 
-@pytest.mark.parametrize(("rows", "outputs"), [(1, 32), (50, 96)])
-def test_partial_tiles_of_q8_0(rows, outputs):
-    out = ops.linear(jnp.ones((rows, 544)), quantized(jnp.ones((outputs, 544)), "q8_0"))
+@pytest.mark.parametrize(("rows", "outputs"), [further(1, 32), (50, 96)])
+def test_partial_tiles_of_q8_0(backend, rows, outputs):
+    weight = quantized(jnp.ones((outputs, 544)), "q8_0")
+    out = ops.linear(jnp.ones((rows, 544)), weight, backend=backend)
     np.testing.assert_allclose(out, np.full((rows, outputs), 543.967), atol=1e-3)
 
 
-def test_quantized_linear_under_vmap_and_grad():
+def test_quantized_linear_under_vmap_and_grad(backend):
     rng = np.random.default_rng(0)
     x, weight = (rng.standard_normal((rows, 64), np.float32) for rows in (3, 5))
     weight = quantized(weight, "affine4")
-    dense = f64(weight.dequantize())
-    np.testing.assert_allclose(jax.vmap(ops.linear, (0, None))(x, weight), x @ dense.T, atol=1e-5)
+    dense, linear = f64(weight.dequantize()), functools.partial(ops.linear, backend=backend)
+    np.testing.assert_allclose(jax.vmap(linear, (0, None))(x, weight), x @ dense.T, atol=1e-5)
     for rows in x[:1], x:
-        gradient = jax.jit(jax.grad(lambda x, w: ops.linear(x, w).sum()))(rows, weight)
+        gradient = jax.jit(jax.grad(lambda x, w: linear(x, w).sum()))(rows, weight)
         np.testing.assert_allclose(gradient[0], dense.sum(axis=0), atol=1e-5)
 
 
@@ -123,28 +151,32 @@ def expert_inputs(tokens, count, dtype="float32", k=2, width=24, inner=10):
 @pytest.mark.parametrize(
     ("tokens", "count", "dtype"),
     [
-        ((), 8, "float32"),
-        ((3, 37), 7, "float32"),
+        further((), 8, "float32"),
+        further((3, 37), 7, "float32"),
         ((5,), 16, "bfloat16"),
-        ((40,), 64, "float16"),
-        ((700,), 3, "bfloat16"),
+        further((40,), 64, "float16"),
+        further((700,), 3, "bfloat16"),
     ],
 )
-def test_experts(tokens, count, dtype):
+def test_experts(backend, tokens, count, dtype):
     x, routing, gate_up, down = expert_inputs(tokens, count, dtype)
-    out = ops.experts(x, routing, gate_up, down, activation=swiglu)
+    out = ops.experts(x, routing, gate_up, down, activation=swiglu, backend=backend)
     assert out.dtype == dtype
     assert relative_error(out, references.experts(x, *routing, gate_up, down)) < BAR[dtype]
 
 
 @pytest.mark.parametrize(
     ("tokens", "format", "dtype"),
-    [((2,), "q8_0", "float32"), ((1,), "affine4", "float16"), ((41,), "affine4", "bfloat16")],
+    [
+        further((2,), "q8_0", "float32"),
+        further((1,), "affine4", "float16"),
+        ((41,), "affine4", "bfloat16"),
+    ],
 )
-def test_quantized_experts(tokens, format, dtype):
+def test_quantized_experts(backend, tokens, format, dtype):
     x, routing, *weights = expert_inputs(tokens, 6, dtype, width=96, inner=32)
     weights = [quantized(weight, format, 32) for weight in weights]
-    out = ops.experts(x, routing, *weights, activation=swiglu)
+    out = ops.experts(x, routing, *weights, activation=swiglu, backend=backend)
     exact = references.experts(x, *routing, *(weight.dequantize() for weight in weights))
     assert relative_error(out, exact) < BAR[dtype]
 
@@ -159,16 +191,86 @@ def test_experts_as_an_accelerator_runs_them(monkeypatch, gathered_bytes):
     assert relative_error(out, references.experts(x, *routing, gate_up, down)) < BAR["float32"]
 
 
-def test_experts_under_vmap_and_grad():
-    x, routing, gate_up, down = expert_inputs((2, 9), 4)
+@pytest.mark.exhaustive_on_tpu
+def test_experts_under_vmap_and_grad(backend):
+    x, (indices, weights), gate_up, down = expert_inputs((2, 5), 3)
+    arrays = x, weights.astype(np.float32), gate_up, down
 
-    def loss(down):
-        run = functools.partial(ops.experts, gate_up=gate_up, down=down, activation=swiglu)
-        return jax.vmap(run)(x, routing).sum()
+    def loss(x, weights, *matrices):
+        def run(x, routing):
+            return ops.experts(x, routing, *matrices, activation=swiglu, backend=backend)
 
-    # The output is linear in `down`.
-    slope = (jax.jit(jax.grad(loss))(down) * down).sum()
-    assert slope == pytest.approx(references.experts(x, *routing, gate_up, down).sum(), rel=1e-4)
+        return (jax.vmap(run)(x, (indices, weights)) ** 2).sum()
+
+    def exact(x, *rest):
+        return (references.experts(x, indices, *rest) ** 2).sum()
+
+    references.assert_gradients(jax.jit(jax.grad(loss, range(4)))(*arrays), exact, arrays)
+
+
+@pytest.mark.parametrize(("tokens", "format"), [(1, "q8_0"), further(9, None)])
+def test_shards_of_the_experts_add_up(backend, tokens, format):
+    """Under shard_map's own checks. The first device's experts get no token."""
+    x, (indices, weights), *dense = expert_inputs((tokens,), 4, width=32, inner=32)
+    matrices = [jnp.concatenate([jnp.full_like(w, 9), w]) for w in dense]
+    if format:
+        matrices = [quantized(w, format) for w in matrices]
+        dense = [w.dequantize()[4:] for w in matrices]
+
+    def loss(x, *matrices):
+        places = indices + 4 - 4 * jax.lax.axis_index("shard")
+        out = run_experts(x, (places, weights), *matrices, swiglu, backend, shard=True)
+        out = jax.lax.psum(out, "shard")
+        return (out**2).sum(), out
+
+    def exact(x):
+        return (references.experts(x, indices, weights, *dense) ** 2).sum()
+
+    gradient, out = with_split_weights(loss, x, *matrices)
+    assert relative_error(out, references.experts(x, indices, weights, *dense)) < BAR["float32"]
+    references.assert_gradients([gradient], exact, [x])
+
+
+def with_split_weights(loss, x, *weights):
+    """The gradient for x, and the second result, with the weights dealt to two devices."""
+    if jax.device_count() < 2:
+        pytest.skip("needs two devices")
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("shard",))
+    specs = PartitionSpec(), *[PartitionSpec("shard")] * len(weights)
+    mapped = jax.shard_map(loss, mesh=mesh, in_specs=specs, out_specs=PartitionSpec())
+    return jax.jit(jax.grad(mapped, has_aux=True))(x, *weights)
+
+
+@pytest.mark.parametrize("rows", [1, further(3)])
+def test_quantized_linear_under_shard_map(backend, rows):
+    rng = np.random.default_rng(0)
+    x, weight = (rng.standard_normal((size, 64), np.float32) for size in (rows, 6))
+    weight = quantized(weight, "affine4")
+
+    def loss(x, weight):
+        return (jax.lax.psum((ops.linear(x, weight, backend=backend) ** 2).sum(), "shard"),) * 2
+
+    gradient, total = with_split_weights(loss, x, weight)
+    dense = f64(weight.dequantize())
+    assert total == pytest.approx(((x @ dense.T) ** 2).sum(), rel=1e-5)
+    assert relative_error(gradient, 2 * x @ dense.T @ dense) < BAR["float32"]
+
+
+@pytest.mark.parametrize(("tokens", "runs"), [(2, 1), (32, 2)])
+def test_absent_pairs_are_not_computed(tokens, runs):
+    x, routing, gate_up, down = jax.device_get(expert_inputs((tokens,), 8))
+    indices, calls = np.tile([-1, 8], (tokens, 1)), []
+    indices[: tokens // 2, 0] = 3  # one pair, or two tiles of 8
+
+    def counted(gate, up):
+        jax.debug.callback(lambda: calls.append(1))
+        return swiglu(gate, up)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        out = run_experts(x, (indices, routing.weights), gate_up, down, counted, "xla", shard=True)
+    assert out[: tokens // 2].all() and not out[tokens // 2 :].any()
+    jax.effects_barrier()
+    assert len(calls) == runs
 
 
 def multiplications(jaxpr):
@@ -197,6 +299,8 @@ def test_errors_name_the_cause():
         ops.linear(np.zeros(4), np.zeros((3, 5)))
     with pytest.raises(ValueError, match="no GPU kernel"):
         ops.linear(np.zeros(4), np.zeros((3, 4)), backend="gpu")
+    with pytest.raises(ValueError, match="not affine3"):
+        ops.linear(np.zeros(64), quantized(jnp.ones((3, 64)), "affine3"), backend="tpu")
     with pytest.raises(ValueError, match="gate_up has shape"):
         ops.experts(x, routing, gate_up[:, :10], down, activation=swiglu)
     with pytest.raises(ValueError, match=r"routing\.indices=4"):
