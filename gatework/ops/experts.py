@@ -11,8 +11,15 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 
 from gatework.formats import Quantized
 from gatework.ops import checks
-from gatework.ops.backends import Backend, dispatch, with_gradient_of
-from gatework.ops.linear import Weight, multiply_and_sum, product, tpu_limit
+from gatework.ops.backends import Backend, dispatch, kernels, with_gradient_of
+from gatework.ops.linear import (
+    GPU_DRAWBACK,
+    Weight,
+    gpu_limit,
+    multiply_and_sum,
+    product,
+    tpu_limit,
+)
 from gatework.ops.route import Routing
 
 type Activation = Callable[[Array, Array], Array]
@@ -94,6 +101,9 @@ def run_experts(
         (x, indices, weights, gate_up, down),
         _Settings(activation, shard),
         xla=_xla,
+        gpu=_gpu,
+        limit=functools.partial(gpu_limit, gate_up, down),
+        drawback=GPU_DRAWBACK,
         tpu=_tpu,
         tpu_limit=functools.partial(tpu_limit, gate_up, down),
         tpu_drawback="the kernel would copy every float16 expert to float32" if widens else None,
@@ -107,6 +117,11 @@ def _xla(
         return jnp.zeros_like(x)
     run = _pair_by_pair if indices.size <= min(down.shape[0], _FEW_PAIRS) else _in_tiles
     return _weighted_sum(run, settings, x, indices, weights, gate_up, down)
+
+
+@with_gradient_of(_xla)
+def _gpu(settings: _Settings, *arrays: Any) -> Array:
+    return _weighted_sum(_in_gpu_tiles, settings, *arrays)
 
 
 @with_gradient_of(_xla)
@@ -193,17 +208,36 @@ def _only_if(
     return _recomputed(lambda *x: lax.cond(needed, run, lambda same, _: same, *x))(inputs, experts)
 
 
+def _in_gpu_tiles(
+    settings: _Settings, rows: Array, chosen: Chosen, gate_up: Weight, down: Weight
+) -> Float[Array, "pairs D"]:
+    sizes, count = kernels("gpu", "product_tiling"), down.shape[0]
+    if chosen.size <= count // 4:  # few pairs share an expert, and sorting takes several kernels
+        tiles = _tile_for_each_pair(chosen, count, sizes.FEWEST_ROWS)
+    else:
+        largest = min(sizes.most_rows(rows.dtype, weight) for weight in (gate_up, down))
+        tile_rows, most_tiles = _tiling(chosen.size, count, sizes.FEWEST_ROWS, largest)
+        tiles = _group_by_expert(chosen, count, most_tiles, tile_rows)
+    return _through_kernel("gpu", settings, rows, tiles, gate_up, down)
+
+
 def _in_tpu_tiles(
     settings: _Settings, rows: Array, chosen: Chosen, gate_up: Weight, down: Weight
 ) -> Float[Array, "pairs D"]:
-    from gatework.pallas_kernels.tpu import products
-
+    products = kernels("tpu", "products")
     count, largest = down.shape[0], products.most_rows(max(down.shape[1:]), rows.dtype)
     tile_rows, most_tiles = _tiling(chosen.size, count, products.FEWEST_ROWS, largest)
     tiles = _group_by_expert(chosen, count, most_tiles, tile_rows)
-    both = products.grouped(rows[tiles.tokens], gate_up, tiles.experts, tiles.used)
+    return _through_kernel("tpu", settings, rows, tiles, gate_up, down)
+
+
+def _through_kernel(
+    backend: str, settings: _Settings, rows: Array, tiles: _Tiles, gate_up: Weight, down: Weight
+) -> Float[Array, "pairs D"]:
+    grouped = kernels(backend, "products").grouped
+    both = grouped(rows[tiles.tokens], gate_up, tiles.experts, tiles.used)
     hidden = settings.activation(*jnp.split(both, 2, axis=-1)).astype(rows.dtype)
-    return tiles.of_pairs(products.grouped(hidden, down, tiles.experts, tiles.used))
+    return tiles.of_pairs(grouped(hidden, down, tiles.experts, tiles.used))
 
 
 def _tiling(pairs: int, count: int, smallest: int, largest: int) -> tuple[int, int]:
@@ -211,6 +245,12 @@ def _tiling(pairs: int, count: int, smallest: int, largest: int) -> tuple[int, i
     # Half-empty tiles cost arithmetic and small ones cost weight reads: the mean load suits both.
     tile_rows = max(min(2 ** (pairs // count).bit_length() // 2, largest), smallest)
     return tile_rows, (pairs + min(count, pairs) * (tile_rows - 1)) // tile_rows
+
+
+def _tile_for_each_pair(chosen: Chosen, count: int, tile_rows: int) -> _Tiles:
+    rows = jnp.arange(chosen.size * tile_rows, dtype=jnp.int32)
+    tokens, experts = rows // (tile_rows * chosen.shape[1]), jnp.minimum(chosen.ravel(), count - 1)
+    return _Tiles(tokens, rows[::tile_rows], experts.astype(jnp.int32), jnp.int32(chosen.size))
 
 
 def _group_by_expert(chosen: Chosen, count: int, tiles: int, tile_rows: int) -> _Tiles:

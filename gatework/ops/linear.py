@@ -14,9 +14,11 @@ from gatework.formats import Quantized
 from gatework.formats.packing import PLANAR_BITS, TILE_WORDS, in_runs
 from gatework.formats.quantized import Q8_0_ZERO
 from gatework.ops import checks
-from gatework.ops.backends import Backend, dispatch, unless_plain, with_gradient_of
+from gatework.ops.backends import Backend, dispatch, kernels, unless_plain, with_gradient_of
 
 type Weight = Float[Array, "*batch out in"] | Quantized
+
+GPU_DRAWBACK = "its kernel has not yet run on a GPU; name backend='gpu' to use it"
 
 _SLICES = 8
 _TPU_WIDTH = 2**15
@@ -44,6 +46,9 @@ def linear(
         (x, weight),
         dtype,
         xla=product,
+        gpu=_gpu,
+        limit=functools.partial(gpu_limit, weight),
+        drawback=GPU_DRAWBACK,
         tpu=_tpu,
         tpu_limit=functools.partial(tpu_limit, weight),
     )
@@ -51,11 +56,11 @@ def linear(
 
 def backend_for(backend: Backend, *weights: Weight) -> Backend:
     """What a composite passes on. It names a kernel only for a format that has one."""
-    limit = {"tpu": tpu_limit}.get(backend)
+    limit = {"gpu": gpu_limit, "tpu": tpu_limit}.get(backend)
     return backend if limit and not limit(*weights) else unless_plain(backend)
 
 
-def tpu_limit(*weights: Weight) -> str | None:
+def gpu_limit(*weights: Weight) -> str | None:
     """Why the kernels cannot take a matrix, or stacks of experts."""
     for weight in weights:
         if not isinstance(weight, Quantized):
@@ -63,9 +68,13 @@ def tpu_limit(*weights: Weight) -> str | None:
                 return "a dense weight needs no kernel"
         elif weight.bits not in PLANAR_BITS:
             return f"the kernel reads q8_0, affine8 and affine4, not {weight.format}"
-        if weight.shape[-1] > _TPU_WIDTH:
-            return f"the kernel holds rows of up to {_TPU_WIDTH} columns"
     return None
+
+
+def tpu_limit(*weights: Weight) -> str | None:
+    if any(weight.shape[-1] > _TPU_WIDTH for weight in weights):
+        return f"the kernel holds rows of up to {_TPU_WIDTH} columns"
+    return gpu_limit(*weights)
 
 
 def product(
@@ -77,12 +86,12 @@ def product(
     return _dot(x, weight, dtype if direct else jnp.float32).astype(dtype)
 
 
-@with_gradient_of(product)
-def _tpu(dtype: DTypeLike, x: Array, weight: Quantized) -> Array:
-    from gatework.pallas_kernels.tpu import products
-
-    out = products.linear(x.reshape(-1, x.shape[-1]), weight, dtype=dtype)
+def _kernel(backend: str, dtype: DTypeLike, x: Array, weight: Quantized) -> Array:
+    out = kernels(backend, "products").linear(x.reshape(-1, x.shape[-1]), weight, dtype=dtype)
     return out.reshape(*x.shape[:-1], -1)
+
+
+_gpu, _tpu = (with_gradient_of(product)(functools.partial(_kernel, b)) for b in ("gpu", "tpu"))
 
 
 def multiply_and_sum(

@@ -62,7 +62,7 @@ def test_a_model_runs_through_the_kernels():
     cache = model.init_cache(1, 8)
     for length, delta in (3, "gated_delta"), (1, "gated_delta_step"):
         calls = gw.explain(model.extend, tokens[:1, :length], cache)
-        assert {call.op for call in calls if call.backend == "gpu"} == {"route", delta}
+        assert {call.op for call in calls if call.backend == "gpu"} == {"route", "experts", delta}
     with kernels_runnable():
         first, cache = model.extend(tokens[:1, :3], cache)
         second, _ = model.extend(tokens[:1, 3:4], cache)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 
-from gatework import ops
+from gatework import graphs, ops
+from gatework.formats.schemes import quantize_array, scheme
 from gatework.ops.explain import explain
 from tests import references
 from tests.conftest import ON_HOPPER, kernels_runnable
@@ -19,6 +20,19 @@ def spec(*shape, dtype="float32"):
 def delta(*leading, dtype="bfloat16", key_size=128):
     keys, gates = spec(*leading, 16, key_size, dtype=dtype), spec(*leading, 32)
     return keys, keys, spec(*leading, 32, 128, dtype=dtype), gates, gates
+
+
+def packed(format, *shape):
+    dense = spec(*shape, dtype="bfloat16")
+    return jax.eval_shape(lambda weight: quantize_array(weight, scheme(format)), dense)
+
+
+EXPERTS = [
+    spec(900, 2048, dtype="bfloat16"),
+    (spec(900, 8, dtype="int32"), spec(900, 8)),
+    spec(64, 1024, 2048, dtype="bfloat16"),
+    packed("affine4", 64, 2048, 512),
+]
 
 
 @pytest.mark.parametrize(
@@ -35,6 +49,9 @@ def delta(*leading, dtype="bfloat16", key_size=128):
         (ops.gated_delta_chunks, delta(1, 100, dtype="float16", key_size=24), {}),
         (ops.gated_delta_chunks, delta(1, 100), {"chunk_size": 16}),
         (ops.gated_delta_step, [*delta(64), spec(64, 32, 128, 128)], {}),
+        (ops.linear, [spec(1, 4096, dtype="bfloat16"), packed("q8_0", 12288, 4096)], {}),
+        (ops.linear, [spec(3, 192), packed("affine4", 77, 192)], {}),
+        (ops.experts, EXPERTS, {"activation": graphs.swiglu}),
     ],
 )
 def test_kernels_lower_for_cuda(op, arrays, options):
@@ -47,6 +64,7 @@ def test_kernels_lower_in_64_bit_mode():
         test_kernels_lower_for_cuda(ops.route, [spec(8, 32)], {"k": 2})
         test_kernels_lower_for_cuda(ops.sample, [spec(1, 512)], {"uniform": 0.5, "top_k": 1})
         test_kernels_lower_for_cuda(ops.gated_delta, delta(1, 64), {})
+        test_kernels_lower_for_cuda(ops.experts, EXPERTS, {"activation": graphs.swiglu})
 
 
 def test_explain_lists_each_call_with_its_reason():

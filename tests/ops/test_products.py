@@ -10,19 +10,13 @@ from jax.sharding import PartitionSpec
 from gatework import graphs, ops
 from gatework.formats.schemes import quantize_array, scheme
 from gatework.ops.experts import run_experts
+from gatework.pallas_kernels.gpu.hardware import interpreting
 from tests import references
 from tests.conftest import further
 from tests.references import f64, relative_error
 
 BAR = {"float32": 1e-6, "bfloat16": 6e-3, "float16": 1e-3}
 swiglu = functools.partial(graphs.swiglu, rounding="once")
-
-
-@pytest.fixture
-def backend(backend):
-    if backend == "gpu":
-        pytest.skip("the products have no GPU kernel")
-    return backend
 
 
 @pytest.mark.parametrize("batch", [(), (1, 1), (50,), (0,)])
@@ -105,6 +99,16 @@ def test_partial_tiles_of_q8_0(backend, rows, outputs):
     weight = quantized(jnp.ones((outputs, 544)), "q8_0")
     out = ops.linear(jnp.ones((rows, 544)), weight, backend=backend)
     np.testing.assert_allclose(out, np.full((rows, outputs), 543.967), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype"), [further("q8_0", "bfloat16"), further("affine4", "float16")]
+)
+def test_each_weight_is_rounded_once(backend, format, dtype):
+    weight = np.random.default_rng(0).standard_normal((8, 128))
+    weight = quantized(jnp.asarray(weight, dtype), format)
+    out = ops.linear(jnp.eye(128, dtype=dtype), weight, backend=backend)
+    np.testing.assert_array_equal(out.T, np.asarray(weight.dequantize()).astype(dtype))
 
 
 def test_quantized_linear_under_vmap_and_grad(backend):
@@ -235,7 +239,8 @@ def with_split_weights(loss, x, *weights):
     """The gradient for x, and the second result, with the weights dealt to two devices."""
     if jax.device_count() < 2:
         pytest.skip("needs two devices")
-    mesh = jax.sharding.Mesh(jax.devices()[:2], ("shard",))
+    # The GPU interpreter keeps one set of barriers for all devices, so it gets a mesh of one.
+    mesh = jax.sharding.Mesh(jax.devices()[: 1 if interpreting() else 2], ("shard",))
     specs = PartitionSpec(), *[PartitionSpec("shard")] * len(weights)
     mapped = jax.shard_map(loss, mesh=mesh, in_specs=specs, out_specs=PartitionSpec())
     return jax.jit(jax.grad(mapped, has_aux=True))(x, *weights)
@@ -254,6 +259,16 @@ def test_quantized_linear_under_shard_map(backend, rows):
     dense = f64(weight.dequantize())
     assert total == pytest.approx(((x @ dense.T) ** 2).sum(), rel=1e-5)
     assert relative_error(gradient, 2 * x @ dense.T @ dense) < BAR["float32"]
+
+
+@pytest.mark.parametrize(("tokens", "present"), [further(1, 1), further(9, 9), further(9, 0)])
+def test_absent_pairs_add_nothing(backend, tokens, present):
+    x, (indices, weights), *matrices = expert_inputs((tokens,), 8)
+    here = (np.arange(tokens)[:, None] < present) & [True, False]
+    routing = np.where(here, indices, [-1, 8]), weights
+    out = run_experts(x, routing, *matrices, swiglu, backend, shard=True)
+    exact = references.experts(x, indices, weights * here, *matrices)
+    np.testing.assert_allclose(out, exact, atol=1e-5)
 
 
 @pytest.mark.parametrize(("tokens", "runs"), [(2, 1), (32, 2)])
@@ -297,7 +312,7 @@ def test_errors_name_the_cause():
     beyond = routing._replace(indices=np.array([[0, 4], [1, 2]]))
     with pytest.raises(ValueError, match=r"weight has shape \(3, 5\)"):
         ops.linear(np.zeros(4), np.zeros((3, 5)))
-    with pytest.raises(ValueError, match="no GPU kernel"):
+    with pytest.raises(ValueError, match="a dense weight needs no kernel"):
         ops.linear(np.zeros(4), np.zeros((3, 4)), backend="gpu")
     with pytest.raises(ValueError, match="not affine3"):
         ops.linear(np.zeros(64), quantized(jnp.ones((3, 64)), "affine3"), backend="tpu")

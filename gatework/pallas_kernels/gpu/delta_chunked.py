@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, DTypeLike, Float
+from jaxtyping import Array, Float
 
 from gatework.pallas_kernels.gpu.delta_recurrent import key_head, pad_last
 from gatework.pallas_kernels.gpu.hardware import Product, Ref, multiply
-from gatework.pallas_kernels.gpu.registers import along, iota, load, options
+from gatework.pallas_kernels.gpu.registers import along, iota, load, options, swizzled
 
 CHUNK = 64
 
@@ -26,11 +26,6 @@ _WGMMA = plgpu.Layout.WGMMA
 _STAGES = 3
 # Rows of a chunk's gates. G is the running sum of g within the chunk.
 _LOG2_G, _BETA, _FROM_START, _TO_END = range(4)
-
-
-def _operand(shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
-    transforms = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def _along(axis: int, ref: Ref) -> Float[Array, "64 64"]:
@@ -105,12 +100,12 @@ def _chunk_matrices(
         delta_matrices_kernel,
         out_type=jax.ShapeDtypeStruct((batch, heads, chunks, 2 * CHUNK, CHUNK), k.dtype),
         scratch_types=(
-            _operand((CHUNK, key_size), k.dtype),
-            _operand((CHUNK, key_size), k.dtype),
+            swizzled((CHUNK, key_size), k.dtype),
+            swizzled((CHUNK, key_size), k.dtype),
             plgpu.SMEM((4, CHUNK), jnp.float32),
-            _operand(_TILE, jnp.float16),
-            _operand(_TILE, jnp.float16),
-            _operand((2 * CHUNK, CHUNK), k.dtype),
+            swizzled(_TILE, jnp.float16),
+            swizzled(_TILE, jnp.float16),
+            swizzled((2 * CHUNK, CHUNK), k.dtype),
             plgpu.Barrier(num_arrivals=3),
         ),
         grid=(batch, chunks, heads),
@@ -206,11 +201,11 @@ def _walk_chunks(
         delta_walk_kernel,
         out_type=out_type,
         scratch_types=(
-            _operand((_STAGES, 2 * CHUNK, key_size), dtype),
-            _operand((_STAGES, *_TILE), dtype),
+            swizzled((_STAGES, 2 * CHUNK, key_size), dtype),
+            swizzled((_STAGES, *_TILE), dtype),
             plgpu.SMEM((_STAGES, 4, CHUNK), jnp.float32),
-            _operand((_STAGES, 2 * CHUNK, CHUNK), dtype),
-            _operand((2, *_TILE), dtype),
+            swizzled((_STAGES, 2 * CHUNK, CHUNK), dtype),
+            swizzled((2, *_TILE), dtype),
             plgpu.Barrier(num_arrivals=5, num_barriers=_STAGES),
             plgpu.Barrier(num_barriers=_STAGES),
         ),

@@ -1,4 +1,4 @@
-"""The two hardware features that JAX's GPU interpreter lacks, each with a stand-in for it.
+"""Hardware features that JAX's GPU interpreter lacks, each with a stand-in for it.
 
 The stand-ins read and write the same data at the same points of the barrier protocol, so
 race detection still covers the kernels that use them.

@@ -1,11 +1,12 @@
 """Register layouts and the bit tricks that the kernels share."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework.pallas_kernels.gpu.hardware import Ref
 
@@ -20,6 +21,14 @@ INT_MAX = 2**31 - 1
 def options(**settings: Any) -> plgpu.CompilerParams:
     """Compiler settings with layouts as written: inference rejects bit casts of scalars."""
     return plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, **settings)
+
+
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, within: int = 0) -> Ref:
+    """Shared memory as the tensor cores read it, copied from an array with `within` columns."""
+    size = jnp.dtype(dtype).itemsize
+    columns = math.gcd(128 // size, shape[-1], within)
+    transforms = plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(columns * size)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def row_per_warp(vector: int = 1) -> Layout:

@@ -1,0 +1,240 @@
+"""Products of tiles of rows with dense or packed weights, one expert to a tile.
+
+The kernel computes the transposed product. The weights are then the tensor cores' left operand,
+which may come from registers, and the rows are the right one, which may be only 8 wide. A block
+stays on its multiprocessor and takes item after item: one warpgroup fetches, and two workers take
+turns to dequantize and to multiply.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, DTypeLike, Float, Int32
+
+from gatework.formats import Quantized
+from gatework.pallas_kernels.gpu.delta_recurrent import pad_last
+from gatework.pallas_kernels.gpu.dequantize import group_values, in_pieces
+from gatework.pallas_kernels.gpu.hardware import Product, Ref, interpreting, multiply
+from gatework.pallas_kernels.gpu.product_tiling import (
+    FEWEST_ROWS,
+    MULTIPROCESSORS,
+    SCALES,
+    WORKERS,
+    Stack,
+    Tiling,
+    most_rows,
+    needs_float32,
+    tiling_for,
+)
+from gatework.pallas_kernels.gpu.registers import load, options, store, swizzled
+
+_WGMMA = plgpu.Layout.WGMMA
+_SHARED_BYTES = 224 * 1024
+_MOST_STAGES = 8
+
+
+class _Operands(NamedTuple):
+    """Arrays, their buffers, or the windows that are copied from one to the other."""
+
+    x: list[Any]  # x itself, or its three pieces
+    matrix: Any  # dense weights, or codes
+    per_group: list[Any]  # scales and biases
+
+
+def linear(
+    x: Float[Array, "rows in"], weight: Quantized, dtype: DTypeLike
+) -> Float[Array, "rows out"]:
+    rows = min(max(pl.next_power_of_2(len(x)), FEWEST_ROWS), most_rows(x.dtype, weight))
+    tiles = pl.cdiv(len(x), rows)
+    experts, used = jnp.zeros(tiles, jnp.int32), jnp.int32(tiles)
+    return grouped(pad_last(x, rows, 1), weight[None], experts, used, dtype)[: len(x)]
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "tiling"))
+def grouped(
+    x: Float[Array, "tiles*rows in"],
+    weight: Stack,
+    experts: Int32[Array, " tiles"],
+    used: Int32[Array, ""],
+    dtype: DTypeLike | None = None,
+    tiling: Tiling | None = None,
+) -> Float[Array, "tiles*rows out"]:
+    """Each tile times its expert's weight. Tiles from `used` on are skipped, and hold anything."""
+    dtype = jnp.dtype(dtype or x.dtype)
+    tiling = tiling or tiling_for(len(x) // len(experts), len(experts), x.dtype, weight)
+    # The copy engine fills the last stage and block with zeros, but takes only whole tiles.
+    width = max(pl.cdiv(x.shape[1], 64) * 64, tiling.step)
+    height = max(pl.cdiv(weight.shape[1], 8) * 8, WORKERS * tiling.outputs)
+    xs = in_pieces(pad_last(x, width)) if needs_float32(x.dtype, weight) else [pad_last(x, width)]
+    if isinstance(weight, Quantized):
+        codes, *per_group = jax.tree.leaves(weight)
+        codes = pad_last(codes, height, width * weight.bits // 16)
+        arrays = _Operands(xs, codes, [pad_last(values, height, SCALES) for values in per_group])
+    else:
+        arrays = _Operands(xs, pad_last(weight, height, width), [])
+    finished = tiling.splits == 1 and dtype.itemsize == 2
+    out = _launch(arrays, experts, used[None], weight, tiling, dtype if finished else None)
+    if not finished:
+        out = out.sum(axis=0).swapaxes(1, 2).reshape(len(x), -1).astype(dtype)
+    return out[:, : weight.shape[1]]
+
+
+def _launch(
+    arrays: _Operands,
+    experts: Int32[Array, " tiles"],
+    used: Int32[Array, " 1"],
+    weight: Any,
+    tiling: Tiling,
+    dtype: DTypeLike | None,
+) -> Array:
+    """Gives finished rows, or with no `dtype`, float32 sums [splits, tiles, outputs, rows]."""
+    rows, each, step, _, splits = tiling
+    block, (_, height, stored), width = WORKERS * each, arrays.matrix.shape, arrays.x[0].shape[1]
+    blocks, steps = pl.cdiv(height, block), pl.cdiv(width, step) // splits
+    grid = min(len(experts) * blocks * splits, 2 if interpreting() else MULTIPROCESSORS)
+    words = step * stored // width
+
+    def buffers(stages: int) -> _Operands:
+        return _Operands(
+            [swizzled((stages, rows, step), piece.dtype) for piece in arrays.x],
+            swizzled((stages, block, words), arrays.matrix.dtype, stored),
+            [plgpu.SMEM((stages, block, SCALES), values.dtype) for values in arrays.per_group],
+        )
+
+    sizes = [math.prod(ring.shape) * ring.dtype.itemsize for ring in jax.tree.leaves(buffers(1))]
+    stages = min((_SHARED_BYTES - WORKERS * rows * 128) // sum(sizes), _MOST_STAGES)
+
+    def product_kernel(sources: _Operands, experts_ref: Ref, used_ref: Ref, *refs: Any) -> None:
+        out_ref, rings, outgoing, loaded, consumed = refs
+        first_item, worker = lax.axis_index("block"), lax.axis_index("worker")
+        rounds = _divmod(used_ref[0] * (blocks * splits) - first_item + (grid - 1), grid)[0]
+
+        def item(round: Array) -> tuple[Array, Array, Array]:
+            rest, split = _divmod(round * grid + first_item, splits)
+            tile, output_block = _divmod(rest, blocks)
+            return tile, output_block * block, split
+
+        def wait_until_free(count: Array) -> None:
+            stage = _divmod(count, stages)[1]
+            pl.when(count >= stages)(lambda: plgpu.barrier_wait(consumed.at[stage]))
+
+        def fetch(round: Array) -> None:
+            tile, first_output, split = item(round)
+            own = experts_ref[tile], pl.ds(first_output, block)
+
+            @pl.loop(0, jnp.int32(steps))
+            def _(index: Array) -> None:
+                stage, at = _divmod(round * steps + index, stages)[1], split * steps + index
+                wait_until_free(round * steps + index)
+
+                def copy(source: Ref, ring: Ref, *window: Any) -> None:
+                    plgpu.copy_gmem_to_smem(source.at[window], ring.at[stage], loaded.at[stage])
+
+                copy(sources.matrix, rings.matrix, *own, pl.ds(at * words, words))
+                for pair in zip(sources.per_group, rings.per_group, strict=True):
+                    first = _divmod(at * (step // weight.group_size), SCALES)[0] * SCALES
+                    copy(*pair, *own, pl.ds(first, SCALES))
+                for pair in zip(sources.x, rings.x, strict=True):
+                    copy(*pair, pl.ds(tile * rows, rows), pl.ds(at * step, step))
+
+        def compute(round: Array) -> None:
+            tile, first_output, split = item(round)
+
+            def accumulate(index: Array, sums: Array) -> Array:
+                stage, mine = _divmod(round * steps + index, stages)[1], pl.ds(worker * each, each)
+                own = _Operands(
+                    [ring.at[stage] for ring in rings.x],
+                    rings.matrix.at[stage, mine],
+                    [ring.at[stage, mine] for ring in rings.per_group],
+                )
+                plgpu.barrier_wait(loaded.at[stage])
+                for columns, values in _slabs(own, split * steps + index, weight, tiling):
+                    sums = _add_product(sums, values, [x.at[:, columns] for x in own.x])
+                plgpu.commit_smem()  # the loads above come before the next copy
+                plgpu.barrier_arrive(consumed.at[stage])
+                return sums
+
+            zeros = plgpu.layout_cast(jnp.zeros((each, rows), jnp.float32), _WGMMA)
+            sums = lax.fori_loop(0, jnp.int32(steps), accumulate, zeros)
+            first_output += worker * each
+            if dtype is None:
+                store(out_ref.at[split, tile, pl.ds(first_output, each)], sums)
+                return
+            for at in range(0, each, 64):
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                outgoing.at[worker].T[...] = sums[at : at + 64].astype(dtype)
+                plgpu.commit_smem()
+                target = out_ref.at[pl.ds(tile * rows, rows), pl.ds(first_output + at, 64)]
+                plgpu.copy_smem_to_gmem(outgoing.at[worker], target)
+
+        @pl.when(worker < WORKERS)
+        def _() -> None:
+            plgpu.set_max_registers(232, action="increase")
+            pl.loop(0, rounds)(compute)
+            plgpu.wait_smem_to_gmem(0)
+
+        @pl.when(worker == WORKERS)
+        def _() -> None:
+            plgpu.set_max_registers(40, action="decrease")
+            pl.loop(0, rounds)(fetch)
+            pl.loop(rounds * steps, rounds * steps + stages)(wait_until_free)
+
+    if dtype is None:
+        out_type = jax.ShapeDtypeStruct((splits, len(experts), blocks * block, rows), jnp.float32)
+    else:
+        out_type = jax.ShapeDtypeStruct((len(experts) * rows, blocks * block), dtype)
+    return plgpu.kernel(
+        product_kernel,
+        out_type=out_type,
+        scratch_types=(
+            buffers(stages),
+            swizzled((WORKERS, rows, 64), dtype or jnp.bfloat16),
+            plgpu.Barrier(num_arrivals=len(sizes), num_barriers=stages),
+            plgpu.Barrier(num_arrivals=WORKERS, num_barriers=stages),
+        ),
+        grid=(grid,),
+        grid_names=("block",),
+        num_threads=WORKERS + 1,
+        thread_name="worker",
+        compiler_params=options(),
+    )(arrays, experts, used)
+
+
+def _divmod(count: Array, size: int) -> tuple[Array, Array]:
+    return lax.div(count, jnp.int32(size)), lax.rem(count, jnp.int32(size))
+
+
+def _slabs(own: _Operands, at: Array, weight: Stack, tiling: Tiling) -> Iterator[tuple[slice, Any]]:
+    """The columns and the weights of each slab of step `at`."""
+    whole = len(own.x) == 1
+    if not isinstance(weight, Quantized):
+        yield slice(None), own.matrix if whole else plgpu.load(own.matrix, layout=_WGMMA)
+        return
+    words, size = plgpu.load(own.matrix, layout=_WGMMA), weight.group_size
+    first, width = _divmod(at * (tiling.step // size), SCALES)[1], size * weight.bits // 16
+
+    def group(index: int) -> Array:
+        scales = [load(ref.at[:, first + index], _WGMMA.reduce(1)) for ref in own.per_group]
+        dtype = own.x[0].dtype if whole else jnp.float32
+        return group_values(
+            words[:, index * width : (index + 1) * width], weight.bits, scales, dtype
+        )
+
+    for start in range(0, tiling.step, tiling.slab):
+        groups = range(start // size, (start + tiling.slab) // size)
+        yield slice(start, start + tiling.slab), jnp.concatenate([*map(group, groups)], axis=1)
+
+
+def _add_product(sums: Array, values: Any, xs: list[Ref]) -> Array:
+    """Of the nine products of pieces, the three smallest are below float32's precision."""
+    for order, left in enumerate([values] if len(xs) == 1 else in_pieces(values)):
+        for right in xs[: len(xs) - order]:
+            (sums,) = multiply(Product(left, right, sums, transpose_right=True))
+    return sums
