@@ -6,12 +6,16 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from safetensors.numpy import load_file, save_file
 
 import gatework as gw
+from gatework.layers.weights import named_weights, parts_of
 
 FIXTURES = Path(__file__).parent / "fixtures"
 NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/expected.npz"))
+CONVERTED = FIXTURES / "converted"
+CONVERTED_NAMES = sorted(path.name for path in CONVERTED.iterdir())
 
 
 @functools.cache
@@ -52,6 +56,28 @@ def assert_same_bits(actual, reference):
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(reference), strict=True):
         a, b = np.asarray(a), np.asarray(b)
         assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
+
+
+def quick_for(names, *quick):
+    """Parameters, of which the quick suite runs only some."""
+    return [pytest.param(n, marks=() if n in quick else pytest.mark.exhaustive) for n in names]
+
+
+def converted_logits(name, tool):
+    """Tokens, and the first logits that "transformers" or "mlx" gave for them."""
+    with np.load(CONVERTED / name / "logits.npz") as saved:
+        return saved["tokens"], saved[tool]
+
+
+def formats_of(model):
+    """For each weight, the format or dtype of each part."""
+    return {
+        path: [
+            part.format if isinstance(part, gw.Quantized) else part.dtype.name
+            for part in parts_of(weight.get_value())
+        ]
+        for path, weight in named_weights(model)
+    }
 
 
 def small_tokenizer():

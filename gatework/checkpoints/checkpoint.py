@@ -1,7 +1,7 @@
 """What the reader of each format gives."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -15,8 +15,9 @@ from gatework.layers import Decoder
 type Shape = tuple[int, ...]
 type Part = np.ndarray | Packed
 type Stored = Part | tuple[Part, ...]
-# Refuses the arguments of `load` that do not suit a blank model, before a long download.
-type Check = Callable[[Decoder], None]
+# Before a long download, refuses the arguments of `load` that do not suit a blank model. If it is
+# told that the stored weights are dense, it also refuses a model that is too large.
+type Check = Callable[[Decoder, bool], None]
 
 Q8_0 = Scheme("q8_0", Q8_0_GROUP)
 
@@ -43,8 +44,17 @@ class Packed:
     def quantized(self) -> Quantized:
         if self.scheme == Q8_0:
             return Quantized.from_q8_0(*self.arrays)
-        bits = int(self.scheme.format.removeprefix("affine"))
-        return Quantized.from_mlx(*self.arrays, bits=bits, group_size=self.scheme.group_size)
+        bits, group_size = bits_of(self.scheme), self.scheme.group_size
+        return Quantized.from_mlx(*self.arrays, bits=bits, group_size=group_size)
+
+
+def bits_of(scheme: Scheme) -> int:
+    return 8 if scheme == Q8_0 else int(scheme.format.removeprefix("affine"))
+
+
+def packed_bytes(count: int, scheme: Scheme) -> int:
+    """For `count` values, with 16-bit scales and biases."""
+    return count * bits_of(scheme) // 8 + count // scheme.group_size * (2 if scheme == Q8_0 else 4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +65,11 @@ class Checkpoint:
         model: with blank weights.
         dtype: what `dtype=None` means. None keeps each weight's own.
         weights: given the model's dtype, reads each path's value in turn.
+        stored_bytes: the size of each weight that keeps its own format.
     """
 
     model: Decoder
     tokenizer: Any
     dtype: np.dtype | None
     weights: Callable[[np.dtype | None], Iterator[tuple[str, Stored]]]
+    stored_bytes: Mapping[str, int]

@@ -1,6 +1,8 @@
 """Reads a checkpoint's small files, with errors that name them."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -22,6 +24,21 @@ def damaged(path: Path, fault: str) -> ValueError:
         if file.read(len(_POINTER)) == _POINTER:
             return ValueError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
     return ValueError(f"{path} {fault}. If it was cut short, copy or download it again.")
+
+
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, Warning):
+        raise
+    except Exception as error:  # Orbax and tokenizers raise bare ones
+        raise ValueError(f"{path} is damaged ({type(error).__name__}: {error!s:.300}).") from error
+
+
+def check_present(path: Path) -> None:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing. Copy or download the checkpoint again.")
 
 
 def check_inside(name: str, named_by: Path) -> None:

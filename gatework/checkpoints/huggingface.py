@@ -1,13 +1,10 @@
 """Reads a folder of `config.json` and safetensors, from transformers or from MLX."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import jax
 import numpy as np
 
 from gatework.checkpoints import joining, mlx, shards, tokenizer
-from gatework.checkpoints.checkpoint import Check, Checkpoint, Stored
+from gatework.checkpoints.checkpoint import Check, Checkpoint
 from gatework.checkpoints.files import read_json
 from gatework.checkpoints.matching import FLOATS, Tensor, match
 from gatework.checkpoints.sources import Source
@@ -23,30 +20,24 @@ def read(source: Source, check: Check) -> Checkpoint:
         raise FileNotFoundError(
             f"{source.name} is not a checkpoint: it has no config.json, gatework.json or GGUF file."
         )
-    entries, groups = mlx.split_config(read_json(source.file(_CONFIG)))
-    family, config = resolve(entries)
-    check(family.build(config))
+    entries = read_json(source.file(_CONFIG))
+    family, config = resolve(mlx.plain_config(entries))
+    check(family.build(config), not mlx.is_quantized(entries))
 
     small = [name for name in source.files if name == _GENERATION or tokenizer.needs(name)]
     folder = source.fetch(small)
-    tensors = mlx.with_packed(shards.list_tensors(source), groups)
+    tensors = mlx.with_packed(shards.list_tensors(source))
     config = _settle_head(config, tensors)
     model = family.build(config)
     if _GENERATION in small:
         model.generation_config = Config(read_json(folder / _GENERATION))
     matches = match(model, family.tensors, tensors, family.unused(config), source.name)
-    dense = joining.unpackable(model, matches)
-    matches |= {path: joining.dequantized(matches[path]) for path in dense}
-    joining.warn_dequantized(source.name, dense)
-    offsets = joining.norm_offsets(model) if mlx.has_summed_norms(tensors) else {}
-
-    def weights(dtype: np.dtype | None) -> Iterator[tuple[str, Stored]]:
-        for path, found in matches.items():
-            value: Any = joining.joined(found, dtype)
-            yield path, value - offsets[path] if path in offsets else value
-
+    weights = joining.Weights(model, matches, mlx.has_summed_norms(tensors))
+    joining.warn_dequantized(source.name, weights.dequantized)
     dtype = np.dtype(FLOATS[tensors[_EMBED].dtype])
-    return Checkpoint(model, tokenizer.read(folder, small), dtype, weights)
+    return Checkpoint(
+        model, tokenizer.read(folder, small), dtype, weights.read, weights.packed_bytes()
+    )
 
 
 def _settle_head(config: Config, tensors: dict[str, Tensor]) -> Config:

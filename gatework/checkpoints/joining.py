@@ -1,14 +1,15 @@
-"""Reads the tensors of one weight, and joins them."""
+"""Reads the tensors of each weight, and joins them."""
 
 import math
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
-from gatework.checkpoints.checkpoint import Packed, Part, Shape, Stored
+from gatework.checkpoints.checkpoint import Packed, Part, Shape, Stored, packed_bytes
 from gatework.checkpoints.matching import Match, Tensor
 from gatework.layers.basic import RMSNorm
 from gatework.layers.quantizing import matrices
@@ -18,7 +19,44 @@ from gatework.layers.weights import named_modules
 _ALIGNMENT = 64
 
 
-def joined(match: Match, dtype: np.dtype | None) -> Stored:
+class Weights:
+    """A model's weights, as a checkpoint's tensors give them.
+
+    Args:
+        summed_norms: the files hold 1 + w for a norm that scales by that, as MLX and GGUF do.
+
+    Attributes:
+        dequantized: the weights that are stored packed in a way that their layer cannot hold.
+    """
+
+    def __init__(self, model: nnx.Module, matches: Mapping[str, Match], summed_norms: bool) -> None:
+        self.matches, self.dequantized = dict(matches), []
+        allowed = dict(matrices(model))
+        for path, match in matches.items():
+            holds = path in allowed and not (len(match.shape) > 2 and _is_mixed(match))
+            if not holds and any(tensor.scheme for tensor in match.tensors):
+                self.matches[path] = match._replace(tensors=list(map(dequantized, match.tensors)))
+                self.dequantized.append(path)
+        self.offsets = {
+            f"{path}.weight": norm.offset
+            for path, norm in named_modules(model)
+            if summed_norms and isinstance(norm, RMSNorm) and norm.offset
+        }
+
+    def read(self, dtype: np.dtype | None) -> Iterator[tuple[str, Stored]]:
+        for path, match in self.matches.items():
+            value: Any = _joined(match, dtype)
+            yield path, value - self.offsets[path] if path in self.offsets else value
+
+    def packed_bytes(self) -> dict[str, int]:
+        return {
+            path: sum(packed_bytes(math.prod(t.shape), t.scheme) for t in match.tensors if t.scheme)
+            for path, match in self.matches.items()
+            if any(tensor.scheme for tensor in match.tensors)
+        }
+
+
+def _joined(match: Match, dtype: np.dtype | None) -> Stored:
     """Vectors come in float32, since some stay so and some have arithmetic still to come."""
     if len(match.shape) == 1 or dtype is None:
         dtype = np.dtype("float32")
@@ -36,37 +74,17 @@ def joined(match: Match, dtype: np.dtype | None) -> Stored:
     return jax.tree.unflatten(structure, whole)
 
 
-def unpackable(model: nnx.Module, matches: Mapping[str, Match]) -> list[str]:
-    """The weights that are stored quantized in a way that their layer cannot hold."""
-    allowed = dict(matrices(model))
-    return [
-        path
-        for path, match in matches.items()
-        if any(tensor.scheme for tensor in match.tensors)
-        and (path not in allowed or (len(match.shape) > 2 and _is_mixed(match)))
-    ]
+def dequantized(tensor: Tensor) -> Tensor:
+    return tensor._replace(read=lambda: _dense(tensor.read()), scheme=None)
 
 
-def dequantized(match: Match) -> Match:
-    def dense(tensor: Tensor) -> Tensor:
-        return tensor._replace(read=lambda: _dense(tensor.read()), scheme=None)
-
-    return match._replace(tensors=list(map(dense, match.tensors)))
-
-
-def warn_dequantized(source: str, what: Collection[str]) -> None:
+def warn_dequantized(source: str, what: Sequence[str]) -> None:
     if what:
         warnings.warn(
-            f"{source}: gatework cannot keep these packed, so they are dequantized and take more "
-            f"memory: {', '.join(what)}. Pass quantize= to pack them again.",
+            f"{source}: gatework cannot keep these packed, so they are dequantized: "
+            f"{', '.join(what)}. They take more memory, unless quantize= packs them again.",
             stacklevel=4,
         )
-
-
-def norm_offsets(model: nnx.Module) -> dict[str, float]:
-    """What a norm adds to its weight. MLX and GGUF files hold the sum."""
-    norms = [(path, norm) for path, norm in named_modules(model) if isinstance(norm, RMSNorm)]
-    return {f"{path}.weight": norm.offset for path, norm in norms if norm.offset}
 
 
 def _dense(part: Part) -> np.ndarray:

@@ -10,8 +10,9 @@ import jax
 from jaxtyping import DTypeLike
 from tqdm.auto import tqdm
 
-from gatework.checkpoints import huggingface, sources
+from gatework.checkpoints import huggingface, room, shards, sources
 from gatework.checkpoints.checkpoint import Check, Checkpoint, Packed
+from gatework.checkpoints.gguf import reading as gguf
 from gatework.checkpoints.native import manifest
 from gatework.checkpoints.native import reading as native
 from gatework.formats import Precision
@@ -46,17 +47,23 @@ def load(
     asked = None if dtype is None else model_dtype(dtype)
     prepare = functools.partial(_prepare, quantize, precision, backend, mesh)
 
-    def check(blank: Decoder) -> None:
-        with warnings.catch_warnings(action="ignore"):  # they come again below
-            prepare(blank, None)
-
     found = sources.locate(source, revision)
+
+    def check(blank: Decoder, dense: bool) -> None:
+        with warnings.catch_warnings(action="ignore"):  # they come again below
+            trial = prepare(blank, asked)
+        if dense and found.on_hub:
+            room.check(found.name, trial, {})
+
     checkpoint = _reader(found)(found, check)
     model, dtype = checkpoint.model, checkpoint.dtype if asked is None else asked
     filling = prepare(model, dtype)
+    room.check(found.name, filling, checkpoint.stored_bytes)
     sizes = {path: math.prod(weight.get_value().shape) for path, weight in named_weights(model)}
-    total = sum(sizes.values())
-    with tqdm(total=total, desc="Loading", unit=" weights", unit_scale=True, leave=False) as bar:
+    bar = tqdm(
+        total=sum(sizes.values()), desc="Loading", unit=" weights", unit_scale=True, leave=False
+    )
+    with bar, room.exhaustion_explained(found.name):
         for path, stored in checkpoint.weights(dtype):
             parts = [p.quantized() if isinstance(p, Packed) else p for p in parts_of(stored)]
             filling.put(path, tuple(parts))
@@ -83,4 +90,7 @@ def _reader(source: sources.Source) -> Callable[[sources.Source, Check], Checkpo
         raise FileNotFoundError(
             f"{source.name} has no {manifest.NAME}: no save to it has finished. Save again."
         )
+    has_gguf = any(name.endswith(".gguf") for name in source.files)
+    if source.choice or (has_gguf and not {shards.SINGLE, shards.INDEX} & set(source.files)):
+        return gguf.read
     return huggingface.read

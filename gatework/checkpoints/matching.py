@@ -17,13 +17,18 @@ _SHOWN = 5
 
 
 class Tensor(NamedTuple):
-    """If it has a `scheme`, `read` gives it packed, and `dtype` is that of its scales."""
+    """If it has a `scheme`, `read` gives it packed, and `dtype` is that of its scales.
+
+    Attributes:
+        others: further ways to read the same bytes, each with another shape.
+    """
 
     name: str
     shape: Shape
     dtype: str
     read: Callable[[], Part]
     scheme: Scheme | None = None
+    others: tuple["Tensor", ...] = ()
 
 
 class Piece(NamedTuple):
@@ -39,27 +44,35 @@ class Match(NamedTuple):
 
 
 def match(
-    model: nnx.Module, table: Tensors, tensors: Mapping[str, Tensor], unused: str, source: str
+    model: nnx.Module,
+    table: Tensors,
+    tensors: Mapping[str, Tensor],
+    unused: str,
+    source: str,
+    layers: str = "layers",
 ) -> dict[str, Match]:
-    """For each weight's path, the tensors that make it up."""
+    """For each weight's path, the tensors that make it up. `layers` begins a layer's names."""
     matches, faults, left = {}, [], dict(tensors)
     for path, weight in named_weights(model):
         blank = weight.get_value()
         # More pieces than there are tensors cannot all be there, however many a config asks for.
-        forms = [list(itertools.islice(f, len(tensors) + 1)) for f in _forms(path, blank, table)]
+        most = len(tensors) + 1
+        forms = [list(itertools.islice(form, most)) for form in _forms(path, blank, table, layers)]
         pieces = max(forms, key=lambda form: sum(p.name in tensors for p in form) / len(form))
         if not any(piece.name in tensors for piece in pieces):
             names = dict.fromkeys(form[0].name for form in forms)
             faults.append(f"{' or '.join(names)} is missing")
             continue
+        found = []
         for name, shape, _ in pieces:
             if (tensor := left.pop(name, None)) is None:
                 faults.append(f"{name} is missing")
-            elif not _fits(tensor, shape):
-                faults.append(f"{tensor.name} has shape {tensor.shape}, where {shape} is expected")
-            elif tensor.dtype not in FLOATS:
+                continue
+            found.append(next((other for other in tensor.others if _fits(other, shape)), tensor))
+            if tensor.dtype not in FLOATS:
                 faults.append(f"{tensor.name} has dtype {tensor.dtype}, which is not supported")
-        found = [tensors[piece.name] for piece in pieces if piece.name in tensors]
+            elif not _fits(found[-1], shape):
+                faults.append(f"{tensor.name} has shape {tensor.shape}, where {shape} is expected")
         matches[path] = Match(blank.shape, pieces, found)
     faults += [
         f"{t.name} is unexpected" for name, t in left.items() if not re.fullmatch(unused, name)
@@ -83,10 +96,11 @@ def _fits(tensor: Tensor, shape: Shape) -> bool:
     return stored == wanted and (tensor.scheme is None or tensor.shape[-1] == shape[-1])
 
 
-def _forms(path: str, blank: Blank, table: Tensors) -> Iterator[Iterator[Piece]]:
+def _forms(path: str, blank: Blank, table: Tensors, layers: str) -> Iterator[Iterator[Piece]]:
     """Each way in which a checkpoint may store the weight."""
     layer = found[0] if (found := re.match(r"layers\.\d+\.", path)) else ""
     key, suffix = path.removeprefix(layer), ""
+    layer = layer.replace("layers", layers)
     if key not in table:
         key, leaf = key.rsplit(".", 1)
         suffix = f".{leaf}"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from gatework.checkpoints.files import check_inside, damaged, read_json
+from gatework.checkpoints.files import check_inside, check_present, damaged, read_json
 from gatework.checkpoints.matching import Tensor
 from gatework.checkpoints.sources import Source
 
@@ -17,7 +17,7 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _WRAPPERS = re.compile(r"^(model\.|language_model\.)+")
 
 
-def unwrapped(name: str) -> str:
+def _unwrapped(name: str) -> str:
     """The name without the prefixes of wrapper models."""
     return _WRAPPERS.sub("", name)
 
@@ -29,7 +29,7 @@ def list_tensors(source: Source) -> dict[str, Tensor]:
     for file in map(source.fetch(names).joinpath, names):
         with _open(file) as shard:
             for name in shard.keys():  # noqa: SIM118 - a shard is not a dict
-                header, key = shard.get_slice(name), unwrapped(name)
+                header, key = shard.get_slice(name), _unwrapped(name)
                 if key in tensors:
                     raise ValueError(f"{name} in {file} repeats the tensor {tensors[key].name}.")
                 read = functools.partial(_read, file, name)
@@ -62,8 +62,7 @@ def _shard_names(source: Source) -> list[str]:
 
 
 def _open(file: Path) -> Any:
-    if not file.is_file():
-        raise FileNotFoundError(f"{file} is missing. Copy or download the checkpoint again.")
+    check_present(file)
     try:
         return safe_open(file, framework="numpy")
     except SafetensorError as error:

@@ -22,6 +22,7 @@ class Source:
     files: list[str]
     fetch: Callable[[Iterable[str]], Path]
     choice: str | None = None
+    on_hub: bool = False
 
     def file(self, name: str) -> Path:
         return self.fetch([name]) / name
@@ -74,7 +75,9 @@ def _on_hub(location: str, revision: str | None) -> Source:
 
     try:
         utils.validate_repo_id(repository)
-        files = [file.rfilename for file in hub.model_info(repository, revision=revision).siblings]
+        timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
+        listing = hub.HfApi().model_info(repository, revision=revision, timeout=timeout)
+        files = [file.rfilename for file in listing.siblings or []]
     except errors.HFValidationError:
         raise FileNotFoundError(
             f"There is no folder or file {location}, and it is not a Hub id."
@@ -82,7 +85,7 @@ def _on_hub(location: str, revision: str | None) -> Source:
     except failures as error:
         listing_error = error
         files = _names(fetch([]))  # whatever is in the cache
-    return Source(location, sorted(files), fetch, choice or None)
+    return Source(location, sorted(files), fetch, choice or None, on_hub=True)
 
 
 def _explained(location: str, revision: str | None, error: Exception) -> OSError:

@@ -25,6 +25,11 @@ COMMON_TENSORS = {
 }
 
 
+def stacked(module: str) -> tuple[str, str]:
+    """MLX's names for `gate_up` and `down`: a tensor for each projection holds all experts."""
+    return f"{module}.gate_proj.weight + {module}.up_proj.weight", f"{module}.down_proj.weight"
+
+
 @dataclasses.dataclass(frozen=True)
 class Family:
     """

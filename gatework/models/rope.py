@@ -53,6 +53,11 @@ def rotary(
         else:
             slowed, gain = _yarn_share(rope, trained, turned), _yarn_gain(rope, factor)
         frequencies = frequencies * (1 - slowed) + frequencies / factor * slowed
+    if (divisors := rope.get("frequency_divisors")) is not None:  # as GGUF files state a scaling
+        if not isinstance(divisors, list) or len(divisors) != len(frequencies):
+            raise ValueError(f"config: frequency_divisors must list {len(frequencies)} numbers.")
+        checked = [Config({"frequency_divisors": d}).number("frequency_divisors") for d in divisors]
+        frequencies = frequencies / np.float32(checked)
     return Rotary(tuple(frequencies.tolist()), gain)
 
 

@@ -23,6 +23,7 @@ from tests.checkpoints import (
     assert_logits,
     assert_same_bits,
     model_of,
+    quick_for,
     small_tokenizer,
 )
 
@@ -67,7 +68,7 @@ def test_every_format_version_still_opens(version):
     assert tokenizer.tokenize("hello w") == ["hell", "o", "Ġw"]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", quick_for(NAMES, "gemma4_moe", "lfm2_moe"))
 def test_every_family_comes_back_bit_for_bit(tmp_path, name):
     gw.save(tmp_path, model_of(name))
     model, tokenizer = gw.load(tmp_path)
@@ -302,6 +303,7 @@ except OSError as error:
 """
 
 
+@pytest.mark.exhaustive
 def test_saved_from_four_devices_in_two_processes_and_loaded_on_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -1,7 +1,5 @@
 """Reads our own format."""
 
-import contextlib
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +9,7 @@ import numpy as np
 
 from gatework.checkpoints import tokenizer
 from gatework.checkpoints.checkpoint import Check, Checkpoint, Stored
-from gatework.checkpoints.files import damaged
+from gatework.checkpoints.files import blaming, check_present, damaged
 from gatework.checkpoints.matching import refuse
 from gatework.checkpoints.native import arrays, structure
 from gatework.checkpoints.native.manifest import NAME, Manifest, precision_from
@@ -25,12 +23,12 @@ from gatework.models.config import Config
 def read(source: Source, check: Check) -> Checkpoint:
     path = source.file(NAME)
     manifest = Manifest.read(path)
-    with _blaming(path):
+    with blaming(path):
         model, trial = (structure.build(manifest.config, manifest.stand_ins) for _ in range(2))
         configure(model, precision_from(manifest.precision), None)
         sizes = {f"{manifest.data}/{name}": int(size) for name, size in manifest.files.items()}
     model.generation_config = Config(manifest.generation_config)
-    check(trial)
+    check(trial, False)
 
     folder = source.fetch(sizes)
     room = sum(_checked_size(folder / name, size) for name, size in sizes.items())
@@ -38,25 +36,28 @@ def read(source: Source, check: Check) -> Checkpoint:
     batches = {data / "weights" / str(n): formats for n, formats in enumerate(manifest.weights)}
     declared: arrays.Weights = {}
     for batch, formats in batches.items():
-        with _blaming(batch), arrays.checkpointer() as checkpointer:
+        with blaming(batch), arrays.checkpointer() as checkpointer:
             stored = checkpointer.metadata(batch).item_metadata.tree
             shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in stored.items()}
             declared |= arrays.gathered(shapes, formats)
-            room -= sum(math.prod(x.shape) * x.dtype.itemsize for x in shapes.values())
-    if room < 0:  # nothing is compressed
+    stored_bytes = {
+        name: sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(parts))
+        for name, parts in declared.items()
+    }
+    if sum(stored_bytes.values()) > room:  # nothing is compressed
         raise ValueError(f"{data} is damaged: it declares more weights than its files can hold.")
     refuse(faults_of(model, declared), source.name)
     model.norm.weight.set_value(*declared["norm.weight"])  # which gives the model its dtype
 
     def weights(dtype: np.dtype | None) -> Iterator[tuple[str, Stored]]:
         for batch, formats in batches.items():
-            with _blaming(batch), arrays.checkpointer() as checkpointer:
+            with blaming(batch), arrays.checkpointer() as checkpointer:
                 restored = arrays.gathered(checkpointer.restore(batch), formats)
             while restored:
                 yield restored.popitem()
 
     names = [name.removeprefix("tokenizer/") for name in manifest.files]
-    return Checkpoint(model, tokenizer.read(data / "tokenizer", names), None, weights)
+    return Checkpoint(model, tokenizer.read(data / "tokenizer", names), None, weights, stored_bytes)
 
 
 def faults_of(blank: Decoder, weights: Mapping[str, tuple[Any, ...]]) -> list[str]:
@@ -76,18 +77,7 @@ def faults_of(blank: Decoder, weights: Mapping[str, tuple[Any, ...]]) -> list[st
 
 def _checked_size(file: Path, written: int) -> int:
     """Larger is no fault: Git on Windows adds to the ends of lines."""
-    if not file.is_file():
-        raise FileNotFoundError(f"{file} is missing. Copy or download the checkpoint again.")
+    check_present(file)
     if (size := file.stat().st_size) < written:
         raise damaged(file, f"has {size} of its {written} bytes")
     return size
-
-
-@contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:  # Orbax raises bare ones
-        raise ValueError(f"{path} is damaged ({type(error).__name__}: {error!s:.300}).") from error

@@ -18,7 +18,7 @@ from gatework.layers.run import Run
 from gatework.layers.sharding import Split
 from gatework.layers.weights import Blank, Buffer
 from gatework.models.config import Config
-from gatework.models.family import COMMON_TENSORS, Family
+from gatework.models.family import COMMON_TENSORS, Family, stacked
 from gatework.models.rope import rotary
 from gatework.ops.norm import rms_norm
 
@@ -48,7 +48,7 @@ _DEFAULT_ROPE = {
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
 
-_EXPERT = "experts.{e}"
+_EXPERT, _MLX = "experts.{e}", stacked("experts.switch_glu")
 TENSORS = COMMON_TENSORS | {
     "mixer_out_norm": "post_attention_layernorm",
     "ffn_norm": "pre_feedforward_layernorm",
@@ -63,9 +63,9 @@ TENSORS = COMMON_TENSORS | {
     "ffn.router_scale": "router.scale",
     "ffn.expert_scale": "router.per_expert_scale",
     "ffn.experts.gate_up": (
-        f"experts.gate_up_proj | {_EXPERT}.gate_proj.weight + {_EXPERT}.up_proj.weight"
+        f"experts.gate_up_proj | {_EXPERT}.gate_proj.weight + {_EXPERT}.up_proj.weight | {_MLX[0]}"
     ),
-    "ffn.experts.down": f"experts.down_proj | {_EXPERT}.down_proj.weight",
+    "ffn.experts.down": f"experts.down_proj | {_EXPERT}.down_proj.weight | {_MLX[1]}",
     "per_layer.gate": "per_layer_input_gate",
     "per_layer.out": "per_layer_projection",
     "per_layer.norm": "post_per_layer_input_norm",

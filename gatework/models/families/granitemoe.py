@@ -8,7 +8,7 @@ from gatework.layers.basic import RMSNorm
 from gatework.layers.block import Block
 from gatework.layers.feed_forward import Experts, Mixture
 from gatework.models.config import Config
-from gatework.models.family import COMMON_TENSORS, Family
+from gatework.models.family import COMMON_TENSORS, Family, stacked
 from gatework.models.rope import rotary
 
 DEFAULTS = {
@@ -26,10 +26,11 @@ DEFAULTS = {
 }
 
 _MOE = "block_sparse_moe"
+_MLX = stacked(f"{_MOE}.switch_mlp")
 TENSORS = COMMON_TENSORS | {
     "ffn.router": f"{_MOE}.router.layer | {_MOE}.router",
-    "ffn.experts.gate_up": f"{_MOE}.input_linear.weight | {_MOE}.experts.gate_up_proj",
-    "ffn.experts.down": f"{_MOE}.output_linear.weight | {_MOE}.experts.down_proj",
+    "ffn.experts.gate_up": f"{_MOE}.input_linear.weight | {_MOE}.experts.gate_up_proj | {_MLX[0]}",
+    "ffn.experts.down": f"{_MOE}.output_linear.weight | {_MOE}.experts.down_proj | {_MLX[1]}",
 }
 
 

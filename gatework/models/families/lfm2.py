@@ -10,7 +10,7 @@ from gatework.layers.block import Block
 from gatework.layers.convolution import GatedConvolution
 from gatework.layers.feed_forward import Experts, FeedForward, Mixture
 from gatework.models.config import Config
-from gatework.models.family import COMMON_TENSORS, Family
+from gatework.models.family import COMMON_TENSORS, Family, stacked
 from gatework.models.rope import rotary
 
 _SHARED_DEFAULTS = {
@@ -43,6 +43,7 @@ MOE_DEFAULTS = _SHARED_DEFAULTS | {
 }
 
 _EXPERTS, _EXPERT = "feed_forward.experts", "feed_forward.experts.{e}"
+_MLX = stacked("feed_forward.switch_mlp")
 TENSORS = COMMON_TENSORS | {
     "norm": "embedding_norm",
     "mixer_norm": "operator_norm",
@@ -52,12 +53,16 @@ TENSORS = COMMON_TENSORS | {
     "mixer.conv": "conv.conv",
     "mixer.out": "conv.out_proj | self_attn.out_proj",
     "ffn_norm": "ffn_norm",
-    "ffn.gate_up": "feed_forward.w1 + feed_forward.w3",
-    "ffn.down": "feed_forward.w2",
+    "ffn.gate_up": (
+        "feed_forward.w1 + feed_forward.w3 | feed_forward.gate_proj + feed_forward.up_proj"
+    ),
+    "ffn.down": "feed_forward.w2 | feed_forward.down_proj",
     "ffn.router": "feed_forward.gate",
     "ffn.selection_bias": "feed_forward.expert_bias",
-    "ffn.experts.gate_up": f"{_EXPERTS}.gate_up_proj | {_EXPERT}.w1.weight + {_EXPERT}.w3.weight",
-    "ffn.experts.down": f"{_EXPERTS}.down_proj | {_EXPERT}.w2.weight",
+    "ffn.experts.gate_up": (
+        f"{_EXPERTS}.gate_up_proj | {_EXPERT}.w1.weight + {_EXPERT}.w3.weight | {_MLX[0]}"
+    ),
+    "ffn.experts.down": f"{_EXPERTS}.down_proj | {_EXPERT}.w2.weight | {_MLX[1]}",
 }
 
 

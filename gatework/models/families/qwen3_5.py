@@ -9,7 +9,7 @@ from gatework.layers.block import Block
 from gatework.layers.delta import GatedDelta
 from gatework.layers.feed_forward import Experts, FeedForward, Mixture
 from gatework.models.config import Config
-from gatework.models.family import COMMON_TENSORS, Family
+from gatework.models.family import COMMON_TENSORS, Family, stacked
 from gatework.models.rope import rotary
 
 DENSE_DEFAULTS = {
@@ -42,7 +42,7 @@ MOE_DEFAULTS = DENSE_DEFAULTS | {
     "shared_expert_intermediate_size": 512,
 }
 
-_EXPERT = "mlp.experts.{e}"
+_EXPERT, _MLX = "mlp.experts.{e}", stacked("mlp.switch_mlp")
 TENSORS = COMMON_TENSORS | {
     "mixer.in_proj": " + ".join(f"linear_attn.in_proj_{part}" for part in ("qkv", "z", "b", "a")),
     "mixer.conv": "linear_attn.conv1d",
@@ -53,8 +53,9 @@ TENSORS = COMMON_TENSORS | {
     "ffn.router": "mlp.gate",
     "ffn.experts.gate_up": (
         f"mlp.experts.gate_up_proj | {_EXPERT}.gate_proj.weight + {_EXPERT}.up_proj.weight"
+        f" | {_MLX[0]}"
     ),
-    "ffn.experts.down": f"mlp.experts.down_proj | {_EXPERT}.down_proj.weight",
+    "ffn.experts.down": f"mlp.experts.down_proj | {_EXPERT}.down_proj.weight | {_MLX[1]}",
     "ffn.shared.gate_up": "mlp.shared_expert.gate_proj + mlp.shared_expert.up_proj",
     "ffn.shared.down": "mlp.shared_expert.down_proj",
     "ffn.shared_gate": "mlp.shared_expert_gate",
@@ -114,5 +115,5 @@ FAMILY = Family(
     {"qwen3_5": DENSE_DEFAULTS, "qwen3_5_moe": MOE_DEFAULTS},
     build,
     TENSORS,
-    unused=lambda config: r"(mtp|visual)\..*",
+    unused=lambda config: r"(mtp|visual|vision_tower)\..*",
 )

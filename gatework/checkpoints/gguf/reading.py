@@ -1,0 +1,42 @@
+"""Reads a model from one GGUF file, or from the parts of a split one."""
+
+import collections
+import math
+
+import numpy as np
+
+from gatework.checkpoints import joining
+from gatework.checkpoints.checkpoint import Check, Checkpoint
+from gatework.checkpoints.files import blaming
+from gatework.checkpoints.gguf import configs, container, layouts, vocabulary
+from gatework.checkpoints.gguf.choosing import chosen_files
+from gatework.checkpoints.matching import FLOATS, match
+from gatework.checkpoints.sources import Source
+from gatework.models.config import Config
+from gatework.models.registry import resolve
+
+
+def read(source: Source, check: Check) -> Checkpoint:
+    """`check` goes unused: the config comes with the weights."""
+    names = chosen_files(source)
+    paths = list(map(source.fetch(names).joinpath, names))
+    metadata, stored, types = container.read(paths)
+    family, config = resolve(configs.config_entries(metadata, stored))
+    model = family.build(config)
+    tensors = layouts.restored(model, stored)
+    unused = layouts.unused(config, metadata[f"{metadata['general.architecture']}.block_count"])
+    matches = match(model, layouts.TENSORS, tensors, unused, source.name, layouts.LAYERS)
+    with blaming(paths[0]):
+        tokenizer = vocabulary.tokenizer(metadata, source.name)
+        model.generation_config = Config(vocabulary.generation_config(metadata))
+
+    counts = collections.Counter[str]()
+    for name, tensor in stored.items():
+        counts[types[name]] += math.prod(tensor.shape)
+    # A file does not say what its quantized weights came from. These families train in bfloat16.
+    dtype = np.dtype(FLOATS.get(counts.most_common(1)[0][0], "bfloat16"))
+    expanded = [f"{kind} tensors" for kind in sorted(counts.keys() - FLOATS.keys() - {"Q8_0"})]
+    expanded += [n for n, t in tensors.items() if types.get(n) == "Q8_0" and not t.scheme]
+    weights = joining.Weights(model, matches, summed_norms=True)
+    joining.warn_dequantized(source.name, expanded + weights.dequantized)
+    return Checkpoint(model, tokenizer, dtype, weights.read, weights.packed_bytes())

@@ -1,0 +1,175 @@
+"""A tokenizer and generation settings from a GGUF file's metadata."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from gatework.checkpoints.tokenizer import transformers
+
+_PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
+_SPACE = "▁"
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+# A file names one end token, so llama.cpp knows the others by their text, whatever their type.
+_ENDS = {
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
+    *("<eos>", "<turn|>", "<end_of_turn>", "<|tool_response>"),
+}
+_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+
+
+class _Splitting(NamedTuple):
+    """How text is cut into words before byte-level merges. A file holds only a name for it."""
+
+    patterns: tuple[str, ...]
+    whole_words: bool = False  # a word in the vocabulary is one token, whatever the merges say
+    adds_bos: bool = False
+    composes: bool = False  # Unicode's NFC
+
+
+def _words(letters: str, digits: str) -> str:
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}|"
+        rf" ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3 = _words(r"\p{L}", r"\p{N}{1,3}")
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_SPLITTINGS = {
+    name: splitting
+    for names, splitting in {
+        "gpt-2 olmo": _Splitting((_GPT2,)),
+        "smollm starcoder refact": _Splitting((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3 falcon3 lfm2": _Splitting((_LLAMA3,), True, True),
+        "dbrx smaug-bpe": _Splitting((_LLAMA3,)),
+        "tekken": _Splitting((_TEKKEN,), True, True),
+        "qwen2 deepseek-r1-qwen": _Splitting((_words(r"\p{L}", r"\p{N}"),), composes=True),
+        "qwen35": _Splitting((_words(r"\p{L}\p{M}", r"\p{N}"),), composes=True),
+    }.items()
+    for name in names.split()
+}
+
+
+def tokenizer(metadata: Mapping[str, Any], source: str) -> Any:
+    """None if the file has no vocabulary, or one of a kind that is not known here."""
+    stated = _stated(metadata)
+    kind, splitting = stated.get("model"), _SPLITTINGS.get(stated.get("pre", ""))
+    if kind in (None, "none", "no_vocab"):
+        return None
+    if kind == "gpt2" and splitting:
+        core, adds_bos = _byte_level(stated, splitting), splitting.adds_bos
+    elif kind in ("llama", "gemma4"):
+        core, adds_bos = _with_byte_fallback(stated), True
+    else:
+        warnings.warn(
+            f"{source} has a tokenizer of the kind {kind!r}, {stated.get('pre')!r}, which gatework "
+            "cannot build, so it is None. Use transformers' AutoTokenizer on the original model.",
+            stacklevel=4,
+        )
+        return None
+    special = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
+    core.add_tokens(
+        [
+            AddedToken(text, normalized=False, special=special[kind])
+            for text, kind in _typed(stated)
+            if kind in special
+        ]
+    )
+    roles = {
+        f"{role}_token": stated["tokens"][token]
+        for role, key in _ROLES.items()
+        if 0 <= (token := stated.get(f"{key}_token_id", -1)) < len(stated["tokens"])
+    }
+    templates = {
+        key.removeprefix(_TEMPLATE)[1:] or "default": text
+        for key, text in metadata.items()
+        if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}.")
+    }
+    return transformers().PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        chat_template=templates if templates.keys() - {"default"} else templates.get("default"),
+        # Early Gemma 4 files say no, and the model does not work without one.
+        add_bos_token=kind == "gemma4" or stated.get("add_bos_token", adds_bos),
+        add_eos_token=stated.get("add_eos_token", False),
+        **roles,
+    )
+
+
+def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    stated = _stated(metadata)
+    ends = {stated.get(f"{role}_token_id") for role in ("eos", "eot", "eom")} - {None}
+    ends |= {token for token, text in enumerate(stated.get("tokens", [])) if text in _ENDS}
+    sampling = {
+        name: value
+        for name, key in _SAMPLING.items()
+        if (value := metadata.get(f"general.sampling.{key}")) is not None
+    }
+    return {"eos_token_id": sorted(ends), "do_sample": bool(sampling), **sampling}
+
+
+def _stated(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return {k.removeprefix(_PREFIX): v for k, v in metadata.items() if k.startswith(_PREFIX)}
+
+
+def _typed(stated: Mapping[str, Any]) -> list[tuple[str, int]]:
+    tokens = stated.get("tokens", [])
+    kinds = stated.get("token_type", [TokenType.NORMAL] * len(tokens))
+    return [
+        (text, TokenType.CONTROL if text in _ENDS and kind == TokenType.NORMAL else kind)
+        for text, kind in zip(tokens, kinds, strict=True)
+    ]
+
+
+def _byte_level(stated: Mapping[str, Any], splitting: _Splitting) -> Tokenizer:
+    ids, merges = _ids(stated), _listed_merges(stated)
+    core = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
+    if stated.get("normalizer.nfc", splitting.composes):
+        core.normalizer = normalizers.NFC()
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.pre_tokenizer = pre_tokenizers.Sequence([*cuts, as_bytes])
+    core.decoder = decoders.ByteLevel()
+    return core
+
+
+def _with_byte_fallback(stated: Mapping[str, Any]) -> Tokenizer:
+    """SentencePiece's kind: merges of characters, with bytes for those that it lacks."""
+    ids, scored = _ids(stated), stated["model"] == "llama"
+    merges = _merges_by_score(stated, ids) if scored else _listed_merges(stated)
+    unknown = next((text for text, kind in _typed(stated) if kind == TokenType.UNKNOWN), None)
+    core = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    before = [normalizers.Replace(" ", _SPACE)]
+    after = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if stated.get("add_space_prefix", scored):
+        before.append(normalizers.Prepend(_SPACE))
+        after.append(decoders.Strip(" ", left=1))
+    core.normalizer, core.decoder = normalizers.Sequence(before), decoders.Sequence(after)
+    return core
+
+
+def _ids(stated: Mapping[str, Any]) -> dict[str, int]:
+    return {text: token for token, text in enumerate(stated["tokens"])}
+
+
+def _listed_merges(stated: Mapping[str, Any]) -> list[tuple[str, ...]]:
+    return [tuple(merge.split(" ")) for merge in stated["merges"]]
+
+
+def _merges_by_score(stated: Mapping[str, Any], ids: Mapping[str, int]) -> list[tuple[str, ...]]:
+    """Any two neighbours that spell a token may merge, and the token that scores best is first."""
+    ranked = sorted(zip(stated["scores"], _typed(stated), strict=True), key=lambda each: -each[0])
+    return [
+        (text[:cut], text[cut:])
+        for _, (text, kind) in ranked
+        if kind == TokenType.NORMAL
+        for cut in range(1, len(text))
+        if text[:cut] in ids and text[cut:] in ids
+    ]
