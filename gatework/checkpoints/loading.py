@@ -1,9 +1,7 @@
 """Loads a checkpoint of any format."""
 
-import functools
 import math
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,12 +14,14 @@ from gatework.checkpoints.gguf import reading as gguf
 from gatework.checkpoints.native import manifest
 from gatework.checkpoints.native import reading as native
 from gatework.formats import Precision
+from gatework.formats.schemes import scheme
 from gatework.layers import Decoder
 from gatework.layers.filling import Filling
 from gatework.layers.quantizing import Formats
 from gatework.layers.settings import configure, model_dtype
 from gatework.layers.weights import named_weights, parts_of
-from gatework.ops.backends import Backend
+from gatework.ops import checks
+from gatework.ops.backends import BACKENDS, Backend
 
 
 def load(
@@ -45,9 +45,15 @@ def load(
         mesh: each weight goes to its devices as it is read.
     """
     asked = None if dtype is None else model_dtype(dtype)
-    prepare = functools.partial(_prepare, quantize, precision, backend, mesh)
-
+    # A GGUF file's config comes with its weights, so what needs no model is checked at once.
+    checks.one_of("load", "backend", backend, BACKENDS)
+    if isinstance(quantize, str):
+        scheme(quantize)
     found = sources.locate(source, revision)
+
+    def prepare(model: Decoder, dtype: DTypeLike | None) -> Filling:
+        configure(model, precision, backend)
+        return Filling(model, dtype, quantize, mesh)
 
     def check(blank: Decoder, dense: bool) -> None:
         with warnings.catch_warnings(action="ignore"):  # they come again below
@@ -55,7 +61,12 @@ def load(
         if dense and found.on_hub:
             room.check(found.name, trial, {})
 
-    checkpoint = _reader(found)(found, check)
+    try:
+        checkpoint = _read(found, check)
+    except FileNotFoundError as error:
+        if found.unreachable:  # the cache holds only a part of the repository
+            raise found.unreachable from error
+        raise
     model, dtype = checkpoint.model, checkpoint.dtype if asked is None else asked
     filling = prepare(model, dtype)
     room.check(found.name, filling, checkpoint.stored_bytes)
@@ -71,26 +82,14 @@ def load(
     return model, checkpoint.tokenizer
 
 
-def _prepare(
-    quantize: Formats | None,
-    precision: Precision | None,
-    backend: Backend,
-    mesh: jax.sharding.Mesh | None,
-    model: Decoder,
-    dtype: DTypeLike | None,
-) -> Filling:
-    configure(model, precision, backend)
-    return Filling(model, dtype, quantize, mesh)
-
-
-def _reader(source: sources.Source) -> Callable[[sources.Source, Check], Checkpoint]:
+def _read(source: sources.Source, check: Check) -> Checkpoint:
     if manifest.NAME in source.files:
-        return native.read
+        return native.read(source, check)
     if manifest.LOCK in source.files:
         raise FileNotFoundError(
             f"{source.name} has no {manifest.NAME}: no save to it has finished. Save again."
         )
     has_gguf = any(name.endswith(".gguf") for name in source.files)
     if source.choice or (has_gguf and not {shards.SINGLE, shards.INDEX} & set(source.files)):
-        return gguf.read
-    return huggingface.read
+        return gguf.read(source)
+    return huggingface.read(source, check)

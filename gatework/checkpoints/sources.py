@@ -16,6 +16,7 @@ class Source:
         files: the names in the folder or repository.
         fetch: gives the folder, after downloading the named files if it is on the Hub.
         choice: the GGUF file or quantization that was asked for.
+        unreachable: why the Hub could not be asked, if `files` are only those in its cache.
     """
 
     name: str
@@ -23,6 +24,7 @@ class Source:
     fetch: Callable[[Iterable[str]], Path]
     choice: str | None = None
     on_hub: bool = False
+    unreachable: OSError | None = None
 
     def file(self, name: str) -> Path:
         return self.fetch([name]) / name
@@ -47,7 +49,7 @@ def locate(location: Location, revision: str | None) -> Source:
 
 def _names(folder: Path) -> list[str]:
     paths = [path for depth in ("*", "*/*.gguf", "*/*.jinja") for path in folder.glob(depth)]
-    return sorted(path.relative_to(folder).as_posix() for path in paths)
+    return sorted(path.relative_to(folder).as_posix() for path in paths if not path.is_dir())
 
 
 def _on_hub(location: str, revision: str | None) -> Source:
@@ -60,10 +62,10 @@ def _on_hub(location: str, revision: str | None) -> Source:
         owner, name, choice = location.split("/", 2)
         repository = f"{owner}/{name}"
     failures = OSError, errors.HTTPError
-    listing_error = None
+    unreachable = None
 
     def fetch(names: Iterable[str]) -> Path:
-        patterns, offline = list(map(glob.escape, names)), listing_error is not None
+        patterns, offline = list(map(glob.escape, names)), unreachable is not None
         try:
             return Path(
                 hub.snapshot_download(
@@ -71,7 +73,7 @@ def _on_hub(location: str, revision: str | None) -> Source:
                 )
             )
         except failures as error:
-            raise _explained(location, revision, listing_error or error) from error
+            raise unreachable or _explained(location, revision, error) from error
 
     try:
         utils.validate_repo_id(repository)
@@ -83,9 +85,9 @@ def _on_hub(location: str, revision: str | None) -> Source:
             f"There is no folder or file {location}, and it is not a Hub id."
         ) from None
     except failures as error:
-        listing_error = error
+        unreachable = _explained(location, revision, error)
         files = _names(fetch([]))  # whatever is in the cache
-    return Source(location, sorted(files), fetch, choice or None, on_hub=True)
+    return Source(location, sorted(files), fetch, choice or None, True, unreachable)
 
 
 def _explained(location: str, revision: str | None, error: Exception) -> OSError:

@@ -137,9 +137,13 @@ def test_a_cached_model_loads_offline(hub, monkeypatch, name):
 
 def test_offline_the_cache_never_stands_in_for_what_it_lacks(hub, tmp_path):
     gw.load("owner/gguf:UD-Q6_K")
+    with pytest.raises(ValueError, match="matches no matrix"):
+        gw.load("owner/dense", quantize={"x": "q8_0"})  # which leaves its config in the cache
     hub.reachable = False
-    with pytest.raises(OSError, match="network"):
+    with pytest.raises(ConnectionError, match="network"):
         gw.load("owner/gguf:Q8_0")
+    with pytest.raises(ConnectionError, match="network"):
+        gw.load("owner/dense")
     shutil.rmtree(tmp_path / "cache")
     with pytest.raises(ConnectionError, match=r"owner/gguf is not on disk or in the cache"):
         gw.load("owner/gguf")

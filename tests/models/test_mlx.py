@@ -15,8 +15,8 @@ from tests.checkpoints import (
     converted_logits,
     expected,
     formats_of,
-    quick_for,
     model_of,
+    quick_for,
     tensors_of,
     write,
 )

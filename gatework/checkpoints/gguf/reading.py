@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from gatework.checkpoints import joining
-from gatework.checkpoints.checkpoint import Check, Checkpoint
+from gatework.checkpoints.checkpoint import Checkpoint
 from gatework.checkpoints.files import blaming
 from gatework.checkpoints.gguf import configs, container, layouts, vocabulary
 from gatework.checkpoints.gguf.choosing import chosen_files
@@ -16,8 +16,7 @@ from gatework.models.config import Config
 from gatework.models.registry import resolve
 
 
-def read(source: Source, check: Check) -> Checkpoint:
-    """`check` goes unused: the config comes with the weights."""
+def read(source: Source) -> Checkpoint:
     names = chosen_files(source)
     paths = list(map(source.fetch(names).joinpath, names))
     metadata, stored, types = container.read(paths)
