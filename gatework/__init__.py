@@ -3,16 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gatework import formats, graphs, ops
-from gatework.formats import Precision, Quantized
-from gatework.ops.explain import explain
-
 if TYPE_CHECKING:
-    from gatework import layers, models, precision
+    from gatework import formats, graphs, layers, models, ops, precision
     from gatework.checkpoints import load, save
+    from gatework.environment import info
+    from gatework.formats import Precision, Quantized
     from gatework.generation import Generation, generate, generate_tokens, stream
     from gatework.layers import capture, log_probs, quantize, replace
     from gatework.models import from_config
+    from gatework.ops.explain import explain
 
 __all__ = [
     "Generation",
@@ -25,6 +24,7 @@ __all__ = [
     "generate",
     "generate_tokens",
     "graphs",
+    "info",
     "layers",
     "load",
     "log_probs",
@@ -37,17 +37,25 @@ __all__ = [
     "stream",
 ]
 
-# These import Flax, so they load at first use. Ops and graphs then need JAX alone.
-_MODEL_PACKAGES = "layers", "models", "checkpoints", "generation", "precision"
+# Each name loads at first use, so ops and graphs need JAX alone, and no Flax.
+_HOMES = {
+    "checkpoints": ("load", "save"),
+    "environment": ("info",),
+    "formats": ("Precision", "Quantized"),
+    "generation": ("Generation", "generate", "generate_tokens", "stream"),
+    "layers": ("capture", "log_probs", "quantize", "replace"),
+    "models": ("from_config",),
+    "ops.explain": ("explain",),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:
-        for package in _MODEL_PACKAGES:
-            module = importlib.import_module(f"gatework.{package}")
-            if name == package or name in module.__all__:
-                return module if name == package else getattr(module, name)
-    raise AttributeError(f"module 'gatework' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'gatework' has no attribute {name!r}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"gatework.{home}"), name)
+    return importlib.import_module(f"gatework.{name}")
 
 
 def __dir__() -> list[str]:

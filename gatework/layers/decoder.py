@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Int32
 
 from gatework import graphs
 from gatework.formats import Precision
+from gatework.layers import summary
 from gatework.layers.basic import Embedding, Linear, RMSNorm
 from gatework.layers.padding import Packing
 from gatework.layers.run import Run, Tap
@@ -69,6 +70,14 @@ class Decoder(nnx.Module):
     @property
     def dtype(self) -> np.dtype:
         return self.norm.weight.dtype
+
+    def __repr__(self) -> str:
+        return summary.as_text(self) if summary.holds_arrays(self) else super().__repr__()
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str | None:
+        return summary.as_html(self) if summary.holds_arrays(self) else None
 
     def __call__(
         self, tokens: Int[ArrayLike, "B T"], *, mask: Bool[ArrayLike, "B T"] | None = None

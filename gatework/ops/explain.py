@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from gatework import tables
 from gatework.ops.backends import choices_by_label
 
 
@@ -24,8 +25,7 @@ class Explanation(list[OpCall]):
     def __repr__(self) -> str:
         rows = [("calls", *OpCall._fields)]
         rows += [(str(count), *call) for call, count in collections.Counter(self).items()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return tables.aligned(rows)
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:

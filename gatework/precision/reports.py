@@ -3,13 +3,14 @@
 import abc
 import collections
 import dataclasses
-import html
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tqdm.auto import tqdm
+
+from gatework.tables import aligned, as_html
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -63,11 +64,11 @@ class Table:
 
     def __repr__(self) -> str:
         rows, note = self._cells()
-        return "\n".join([*_aligned([list(self.columns), *rows]), note]).rstrip()
+        return "\n".join([aligned([list(self.columns), *rows]), note]).rstrip()
 
     def _repr_html_(self) -> str:
         rows, note = self._cells()
-        return _html_table(rows, list(self.columns)) + (note and f"<p>{note}</p>")
+        return as_html(rows, list(self.columns)) + (note and f"<p>{note}</p>")
 
 
 class Report(abc.ABC):
@@ -92,13 +93,11 @@ class Report(abc.ABC):
 
     def __repr__(self) -> str:
         figures, tables = self._shown()
-        return "\n\n".join(
-            ["\n".join([type(self).__name__, *_aligned(figures)]), *map(repr, tables)]
-        )
+        return "\n\n".join(["\n".join([type(self).__name__, aligned(figures)]), *map(repr, tables)])
 
     def _repr_html_(self) -> str:
         figures, tables = self._shown()
-        parts = [_html_table(figures), *(table._repr_html_() for table in tables)]
+        parts = [as_html(figures), *(table._repr_html_() for table in tables)]
         return f"<p><strong>{type(self).__name__}</strong></p>{''.join(parts)}"
 
 
@@ -112,19 +111,6 @@ def _text(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}"
     return "-" if value is None else str(value)
-
-
-def _aligned(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def _html_table(rows: list[list[str]], header: Sequence[str] = ()) -> str:
-    def line(tag: str, cells: Iterable[str]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-    head = f"<thead>{line('th', header)}</thead>" if header else ""
-    return f"<table>{head}<tbody>{''.join(line('td', row) for row in rows)}</tbody></table>"
 
 
 def panels(rows: int, columns: int, **options: Any) -> tuple["Figure", list["Axes"]]:

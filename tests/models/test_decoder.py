@@ -199,3 +199,14 @@ def test_errors_name_the_cause(call, message):
 def test_unimplemented_options_are_refused_by_name(name, change, message):
     with pytest.raises(ValueError, match=message):
         gw.from_config(config_of(name) | change)
+
+
+def test_a_model_prints_its_weights_and_html_stays_text():
+    config = gw.models.PRESETS["tiny-llama"] | {"num_hidden_layers": 3, "hidden_size": 64}
+    model = gw.from_config(config, quantize={"*.down": "q8_0"})
+    lines = [" ".join(line.split()) for line in str(model).splitlines()]
+    assert lines[0].startswith("llama: 3 layers") and repr(model) == str(model)
+    assert f"layers.N.ffn.down.weight 3 64 x {config['intermediate_size']} q8_0" in "".join(lines)
+    model.config = model.config.updated({"model_type": "<script>"})
+    assert "&lt;script&gt;" in model._repr_html_() and "<script>" not in model._repr_html_()
+    assert "Decoder" in repr(jax.tree.map(lambda weight: weight.nbytes, model))

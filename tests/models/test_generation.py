@@ -7,52 +7,16 @@ import sys
 import jax
 import numpy as np
 import pytest
-import tokenizers
-from typer.testing import CliRunner
 
 import gatework as gw
-from gatework.cli import app
-from gatework.generation import tokens as engine
 from gatework.models.config import Config
 from tests.checkpoints import config_of, expected, model_of, tensors_of, write
-
-BOS, EOS = 256, 257
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    """One token for each byte, then BOS and EOS. Both encoding and the chat template add BOS."""
-    from transformers import PreTrainedTokenizerFast
-
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"<s>": BOS, "</s>": EOS}
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
-    inner.decoder = tokenizers.decoders.ByteFallback()
-    inner.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", BOS)])
-    template = "<s>{% for m in messages %}{{ m.content }}{% endfor %}{{ ending or '>' }}"
-    special = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
-    return PreTrainedTokenizerFast(tokenizer_object=inner, **special)
+from tests.models.conftest import BOS, EOS
 
 
 @pytest.fixture(scope="module")
 def model():
     return gw.from_config(gw.models.PRESETS["tiny-llama"] | {"vocab_size": 258}, dtype="float32")
-
-
-@pytest.fixture
-def script(monkeypatch):
-    """Replaces the model's choices with the given rows of ids, and gives the prompts it got."""
-
-    def play(*rows):
-        prompts = []
-
-        def run(decoding):
-            prompts.extend(prompt.tolist() for prompt in decoding.prompts)
-            yield from list(zip(*rows, strict=True))[: decoding.steps]
-
-        monkeypatch.setattr(engine.Decoding, "_run", run)
-        return prompts
-
-    return play
 
 
 @contextlib.contextmanager
@@ -197,24 +161,6 @@ def test_errors_come_before_any_work(model, tokenizer, prompt, options, message)
 def test_bad_ids(model, prompts, message):
     with pytest.raises((TypeError, ValueError), match=message):
         gw.generate_tokens(model, prompts)
-
-
-@pytest.fixture
-def folder(tmp_path, tokenizer):
-    tensors = tensors_of("llama")
-    embed = np.random.default_rng(0).standard_normal((258, 32), np.float32)
-    tensors["model.embed_tokens.weight"] = embed
-    tokenizer.save_pretrained(tmp_path)
-    return write(tmp_path, config_of("llama") | {"vocab_size": 258}, tensors)
-
-
-def test_command_line_keeps_text_apart_from_progress(folder, script):
-    prompts = script(list("hé!".encode()))
-    result = CliRunner().invoke(app, ["generate", str(folder), "q", "--system", "s", "--stop", "!"])
-    assert (result.exit_code, result.stdout, prompts) == (0, "hé\n", [[BOS, *b"sq>"]])
-    assert "tokens/s" in result.stderr
-    result = CliRunner().invoke(app, ["generate", str(folder), "q", "--top-p", "7"])
-    assert (result.exit_code, result.stdout) == (1, "") and "top_p=7" in result.stderr
 
 
 def test_a_second_process_reads_programs_from_disk(folder):

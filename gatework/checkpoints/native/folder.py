@@ -19,7 +19,7 @@ from gatework.checkpoints.native.manifest import DATA, LOCK, NAME, Manifest
 @contextlib.contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """Gives an empty data folder, in which the caller leaves the manifest too."""
-    _check_ours(folder)
+    check_ours(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder / LOCK):  # or one save would sweep away another's data
         _sweep(folder)
@@ -35,7 +35,7 @@ def replacing(folder: Path) -> Iterator[Path]:
             _sweep(folder)
 
 
-def _check_ours(folder: Path) -> None:
+def check_ours(folder: Path) -> None:
     if not folder.exists():
         return
     if folder.is_dir() and (folder / NAME).exists():

@@ -1,0 +1,121 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import gatework as gw
+from gatework.cli import app
+from tests.checkpoints import assert_same_bits
+from tests.models.conftest import BOS
+
+TEXT = "Grüße\n\n你好, עולם 😀"
+
+
+def run(*arguments, stdin=None):
+    return CliRunner().invoke(app, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+
+
+def test_text_stays_apart_from_progress(folder, script):
+    prompts = script(list("hé!".encode()))
+    result = run("generate", folder, "q", "--system", "s", "--stop", "!")
+    assert (result.exit_code, result.stdout, prompts) == (0, "hé\n", [[BOS, *b"sq>"]])
+    assert "tokens/s" in result.stderr
+
+
+def test_json(folder, script):
+    script(list("hé".encode()))
+    result = json.loads(run("generate", folder, "q", "--raw", "--json").stdout)
+    wanted = {"text": "hé", "tokens": [104, 195, 169], "finish_reason": "length"}
+    assert result.items() >= (wanted | {"prompt_tokens": 2}).items()
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        TEXT.encode(),
+        f"{TEXT}\n".encode(),
+        f"{TEXT}\n\n".replace("\n", "\r\n").encode("utf-8-sig"),
+        TEXT.replace("\n", "\r").encode(),
+    ],
+)
+def test_a_prompt_is_the_same_from_everywhere(folder, script, saved):
+    prompts, file = script([97]), folder / "prompt.txt"
+    file.write_bytes(saved)
+    for source in [TEXT], ["--file", file], [], ["-"], ["-f", "-"]:
+        assert run("generate", folder, "--raw", *source, stdin=saved).stdout == "a\n"
+    assert prompts == [[BOS, *TEXT.encode()]] * 5
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_other_encodings_are_refused_by_name(tmp_path, encoding):
+    (file := tmp_path / "prompt.txt").write_text("déjà vu", encoding)
+    result = run("generate", "never-loaded", "--file", file)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert result.stderr == f"gatework: {file} is not UTF-8 text. Save it as UTF-8.\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "q", "--top-p", "7"], "top_p=7"),
+        (["generate", "q", "--quantize", "int4"], "int4"),
+        (["generate", "q", "--file", "prompt.txt"], "given twice"),
+        (["generate", "--file", "absent.txt"], "absent.txt"),
+        (["generate"], "standard input is empty"),
+        (["generate", "q", "--raw", "--system", "s"], "--raw"),
+        (["compare"], "nothing to compare"),
+    ],
+)
+def test_errors_are_one_message(folder, arguments, message):
+    result = run(arguments[0], folder, *arguments[1:])
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert message in result.stderr.rpartition("gatework: ")[2]
+
+
+def test_convert_and_compare(folder, tmp_path_factory):
+    saved = tmp_path_factory.mktemp("saved") / "small"
+    assert run("convert", folder, saved, "--quantize", "q8_0").exit_code == 0
+    small, tokenizer = gw.load(saved)
+    assert_same_bits(small, gw.quantize(gw.load(folder)[0], "q8_0"))
+
+    options = "--text", TEXT, "--max-tokens", 16, "--json"
+    picture = saved.parent / "errors.png"
+    report = json.loads(run("compare", folder, saved, *options, "--plot", picture).stdout)
+    assert report == json.loads(run("compare", folder, "--quantize", "q8_0", *options).stdout)
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    tokens = [tokenizer.encode(TEXT)[:16]]
+    p, q = (np.exp(np.float64(model(tokens))) for model in (gw.load(folder)[0], small))
+    p, q = p / p.sum(-1, keepdims=True), q / q.sum(-1, keepdims=True)
+    assert report["kl"] == pytest.approx((p * np.log(p / q)).sum(-1).mean(), rel=0.02)
+
+
+def test_convert_refuses_a_strangers_folder_before_loading(folder):
+    result = run("convert", "never-loaded", folder)
+    assert result.exit_code == 1 and "is not a gatework checkpoint" in result.stderr
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
+def test_a_running_command_ends_cleanly(folder, ending):
+    options = ["--max-new-tokens", "50", "--temperature", "9", "--top-k", "99", "--seed", "1"]
+    # A test run in the background ignores Ctrl-C, and the command would inherit that.
+    start = "import signal as s; s.signal(s.SIGINT, s.default_int_handler); "
+    start += "from gatework.__main__ import main; main()"
+    with subprocess.Popen(
+        [sys.executable, "-c", start, "generate", folder, "q", *options],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"},
+    ) as process:
+        if ending == "interrupt":
+            assert process.stderr.read(1)  # the progress bar: it is loading
+            process.send_signal(signal.SIGINT)
+        else:
+            process.stdout.close()
+        errors = process.stderr.read().decode()
+    assert process.returncode == {"interrupt": -signal.SIGINT, "closed pipe": 1}[ending]
+    assert not any(word in errors for word in ("Traceback", "Error", "tokens/s"))
