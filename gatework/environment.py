@@ -100,7 +100,8 @@ def _kernels() -> dict[str, dict[str, str]]:
     def one_of_each(x: Any, logits: Any, heads: Any, chunk: Any, step: Any, weights: Any) -> None:
         routing = ops.route(logits[:, :256], 8)
         ops.sample(logits, uniform=jnp.zeros(len(logits)), top_k=50)
-        ops.gated_delta_step(*step, ops.gated_delta(*chunk)[1])
+        step.append(ops.gated_delta(*chunk)[1])
+        ops.gated_delta_step(*step)
         attention(heads, heads, heads, None, scale=1.0)
         ops.linear(x, weights[0])
         ops.experts(x, routing, *weights[1:], activation=graphs.swiglu)

@@ -9,6 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import gatework as gw
+from gatework import environment
 from gatework.cli import app
 from gatework.ops import backends
 
@@ -47,6 +48,7 @@ assert not jax._src.xla_bridge.backends_are_initialized()
 def test_only_a_hopper_gets_the_kernels(monkeypatch, kind, capability, backend, reason):
     card = types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
     monkeypatch.setattr(backends, "default_device", lambda: card)
+    monkeypatch.setattr(environment, "attention", lambda *_, **__: None)  # it would look for cuDNN
     kernels = gw.info().kernels
     for op in "route", "sample", "gated_delta", "gated_delta_step":
         assert kernels[op]["backend"] == backend and reason in kernels[op]["reason"]

@@ -61,7 +61,7 @@ def quantize_array(
 def _quantize(weight: Array, scheme: Scheme) -> tuple[Quantized, Array]:
     groups = in_runs(widen(lax.stop_gradient(weight)), scheme.group_size)
     if scheme.format == "q8_0":
-        bits, dtype, (codes, *factors) = 8, jnp.float16, _q8_0(groups)
+        bits, dtype, (codes, *factors) = 8, jnp.dtype("float16"), _q8_0(groups)
     else:
         bits, dtype = int(scheme.format.removeprefix("affine")), weight.dtype
         codes, *factors = _affine(groups, bits)

@@ -162,7 +162,7 @@ class Decoder(nnx.Module):
         x, states = run.site("embed", self.embed(tokens, self.dtype)), []
         shared: dict[str, Any] = {}
         for index, (layer, extras) in enumerate(self.layers_with_inputs(tokens, x)):
-            step = functools.partial(_run_layer, run.in_layer(index))
+            step: Any = functools.partial(_run_layer, run.in_layer(index))
             step = jax.checkpoint(step) if self.remat and tap is None else step
             x, state, shared = step(layer, x, cache and cache.layers[index], shared, extras)
             states.append(state)

@@ -89,7 +89,7 @@ def route(
     if run.precision.router != "float32":
         logits = round_to(logits, run.precision.router)
 
-    def own_rows(logits: Array, tables: dict[str, Array]) -> ops.Routing:
+    def own_rows(logits: Array, tables: dict[str, Any]) -> ops.Routing:
         return ops.route(logits, k, backend=run.backend, **tables, **settings)
 
     return Split(run.mesh, batch=len(logits)).map(own_rows, ("batch", ""), "batch")(logits, tables)

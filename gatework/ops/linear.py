@@ -183,6 +183,8 @@ def _derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
     moving = {n: t for n, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
 
     def dot(moved: dict[int, Array]) -> Array:
-        return _dot(*structure.unflatten(moved.get(*leaf) for leaf in enumerate(leaves)))
+        return _dot(
+            *jax.tree.unflatten(structure, [moved.get(*leaf) for leaf in enumerate(leaves)])
+        )
 
     return jax.jvp(dot, ({n: leaves[n] for n in moving},), (moving,))
