@@ -4,6 +4,7 @@ import os
 import jax
 import pytest
 from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gatework.ops import backends
 
@@ -16,6 +17,15 @@ def devices_of(chip):
     if not os.environ.get("TPU_SKIP_MDS_QUERY"):
         pytest.fail("run these tests through .ci/tpu, which keeps libtpu off the network")
     return topologies.get_topology_desc(SLICES[chip], "tpu").devices
+
+
+def one_chip(chip):
+    return NamedSharding(Mesh(devices_of(chip)[:1], ("chip",)), PartitionSpec())
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test starts first, and the other worker takes the rest meanwhile."""
+    items.sort(key=lambda item: item.name != "test_qwen_35b_fits_four_v6e_chips")
 
 
 @pytest.fixture(params=SLICES)

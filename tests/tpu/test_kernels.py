@@ -5,13 +5,13 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gatework import graphs, ops
 from gatework.formats.schemes import quantize_array, scheme
 from gatework.ops.attention import attention
 from tests.ops.test_backends import delta, spec
-from tests.tpu.conftest import devices_of, kernel_count, placed
+from tests.tpu.conftest import devices_of, kernel_count, one_chip, placed
 
 pytestmark = pytest.mark.tpu_compiler
 
@@ -97,7 +97,7 @@ CASES = {
 
 
 def compiled(chip, function, *arrays):
-    arrays = placed(arrays, SingleDeviceSharding(devices_of(chip)[0]))
+    arrays = placed(arrays, one_chip(chip))
     return jax.jit(function).lower(*arrays).compile()
 
 
