@@ -34,8 +34,14 @@ class Precision:
     def __post_init__(self) -> None:
         if self.rounding not in ROUNDINGS:
             raise ValueError(f"Precision: rounding={self.rounding!r} must be one of {ROUNDINGS}.")
+        if not isinstance(self.sites, Mapping) or not all(isinstance(g, str) for g in self.sites):
+            raise TypeError(
+                f"Precision: sites={self.sites!r} must map globs to formats, such as "
+                "{'layers.*.ffn': 'mxfp8'}."
+            )
         object.__setattr__(self, "sites", dict(self.sites))
-        for format in self.state, self.kv_cache or "float32", self.router, *self.sites.values():
+        kv_cache = "float32" if self.kv_cache is None else self.kv_cache
+        for format in self.state, kv_cache, self.router, *self.sites.values():
             number_format(format)
 
     def __hash__(self) -> int:

@@ -121,6 +121,8 @@ class Decoder(nnx.Module):
         check_runnable(op, self.backend, (tokens, mask, self.norm))
         if not checks.is_traced(tokens):
             tokens = np.asarray(tokens)  # before a cast to int32 can wrap an id
+            if tokens.dtype.kind == "U":
+                raise TypeError(f"{op}: tokens is text; pass ids, as [tokenizer.encode(text)].")
         ids = checks.integers(op, "tokens", tokens)
         if ids.ndim != 2 or ids.size == 0:
             raise ValueError(f"{op}: tokens has shape {ids.shape}; expected [B, T], not empty.")

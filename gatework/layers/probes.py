@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from gatework.layers.decoder import Decoder
 from gatework.layers.padding import Packing
 from gatework.layers.sharding import for_caller, on_mesh
+from gatework.ops import Routing
 
 _LOGITS_AT_ONCE = 2**24
 
@@ -26,7 +27,15 @@ def log_probs(
 
     It is 0 where that token is masked, or is its row's first. All logits never exist at once.
     """
-    return _log_probs(model, *model.checked("log_probs", tokens, mask))
+    return _log_probs(model, *_checked("log_probs", model, tokens, mask))
+
+
+def _checked(op: str, model: Decoder, tokens: Any, mask: Any) -> tuple[Array, Array | None]:
+    if not isinstance(model, Decoder):
+        raise TypeError(
+            f"{op}: model is a {type(model).__name__}; pass a model, such as gw.load(...)[0]."
+        )
+    return model.checked(op, tokens, mask)
 
 
 @jax.jit
@@ -66,11 +75,19 @@ def capture(
         patch: maps globs to functions that replace a site's value. What is captured at a patched
             site is the replacement.
     """
-    globs = (names,) if isinstance(names, str) else tuple(names)
-    patches = tuple((patch or {}).items())
+    inputs = _checked("capture", model, tokens, mask)
+    globs = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    if not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f"capture: names={names!r} must be globs, such as '*.ffn', or [] for none.")
+    patch = {} if patch is None else patch
+    if not isinstance(patch, Mapping) or not all(map(callable, patch.values())):
+        raise TypeError(
+            "capture: patch must map globs to functions, such as {'embed': lambda x: 2 * x}."
+        )
+    patches = tuple(patch.items())
     # A patch may close over arrays or be a new lambda at every call, so it is never cached.
     run = jax.jit(functools.partial(_capture, globs, patches)) if patches else _cached(globs)
-    logits, values = run(model, *model.checked("capture", tokens, mask))
+    logits, values = run(model, *inputs)
     return logits, dict(values)
 
 
@@ -104,7 +121,7 @@ def _tapped(
         value = packing.unpack(value)
         for glob, function in patches:
             if fnmatch.fnmatchcase(name, glob):
-                value = jax.tree.map(functools.partial(_like, name), value, function(value))
+                value = _like(name, value, function(value))
         if any(fnmatch.fnmatchcase(name, glob) for glob in globs):
             values[name] = value
         return packing.pack(value)
@@ -116,7 +133,13 @@ def _tapped(
     return packing.unpack(logits), values
 
 
-def _like(name: str, old: Array, new: ArrayLike) -> Array:
+def _like(name: str, old: Array | Routing, new: Any) -> Any:
+    if new is None:
+        raise TypeError(f"capture: the patch of {name} gave None; return the new value.")
+    if isinstance(old, Routing):
+        if not isinstance(new, tuple) or len(new) != 2:
+            raise TypeError(f"capture: the patch of {name} must give (indices, weights).")
+        return Routing(*(_like(name, *pair) for pair in zip(old, new, strict=True)))
     if jnp.shape(new) != old.shape:
         raise ValueError(f"capture: the patch of {name} gave {jnp.shape(new)}, not {old.shape}.")
     return jnp.asarray(new, old.dtype)

@@ -81,7 +81,7 @@ class _Option(NamedTuple):
 
 @experiment
 def plan(
-    model: Decoder, scan: Sensitivity, max_bytes: int, *, formats: Sequence[Choice] = _AFFINE
+    model: Decoder, scan: Sensitivity, max_bytes: float, *, formats: Sequence[Choice] = _AFFINE
 ) -> Plan:
     """Chooses a format for each weight in `scan`, so that the model fits in `max_bytes`.
 
@@ -94,7 +94,8 @@ def plan(
     require_model("plan", "model", model)
     if not isinstance(scan, Sensitivity) or scan.of != "weights":
         raise TypeError("plan: scan must come from sensitivity(model, tokens, format) on weights.")
-    max_bytes = checks.count("plan", "max_bytes", max_bytes, minimum=1)
+    checks.within("plan", "max_bytes", max_bytes, lambda x: (x >= 1) & (x < np.inf), "1 or more")
+    max_bytes = int(max_bytes)
     if isinstance(formats, str):
         raise TypeError(
             f"plan: formats={formats!r} must be a list, such as ['affine4', 'affine8']."

@@ -67,8 +67,8 @@ class Sweep(Report):
         if (infinite := np.isinf(error)).any():
             on_top = {"transform": panel.get_xaxis_transform(), "clip_on": False}
             panel.plot(x[infinite], np.ones(infinite.sum()), "r^", label="infinite", **on_top)
-        if np.abs(x).max() > 100:
-            panel.set_xscale("symlog")
+        if (reach := np.abs(x).max()) > 100:
+            panel.set_xscale("symlog", linthresh=1, linscale=max(np.log10(reach) / 5, 1))
             panel.xaxis.get_major_locator().set_params(numticks=9)  # type: ignore[call-arg]
         if self.worst > 10:
             logarithmic(panel, np.array([0, 1]), error[error > 1])

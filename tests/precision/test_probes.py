@@ -1,6 +1,7 @@
 import contextlib
 
 import jax
+import numpy as np
 import pytest
 
 import gatework as gw
@@ -26,3 +27,34 @@ def test_a_sharded_model_is_probed_under_any_mesh_of_the_callers(entered):
     assert_logits(whole, logits)
     assert_logits(patched, logits)
     assert_logits(scores, gw.log_probs(model_of("llama"), tokens))
+
+
+def test_a_routing_is_patched_with_a_plain_pair():
+    """With no weight on any expert, the block adds nothing."""
+    patch = {"layers.0.routing": lambda routing: (routing.indices, 0 * routing.weights)}
+    sites = gw.capture(model_of("granitemoe"), [[1, 2]], "*.ffn", patch=patch)[1]
+    assert not np.any(sites["layers.0.ffn"]) and np.all(sites["layers.1.ffn"])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: gw.capture((m, None), [[1]], "*"), "model is a tuple"),
+        (lambda m: gw.log_probs((m, None), [[1]]), "model is a tuple"),
+        (lambda m: gw.capture(m, "The sky", "*"), "tokens is text"),
+        (lambda m: gw.capture(m, [[1]], None), "names=None must be globs"),
+        (lambda m: gw.capture(m, [[1]], [], patch=abs), "patch must map globs to functions"),
+        (lambda m: gw.capture(m, [[1]], [], patch={"embed": 0}), "globs to functions"),
+        (lambda m: gw.capture(m, [[1]], [], patch={"embed": lambda x: None}), "gave None"),
+        (
+            lambda m: gw.capture(m, [[1]], [], patch={"*.routing": lambda r: r[1]}),
+            "indices, weights",
+        ),
+        (lambda m: gw.Precision(sites=["embed"]), "must map globs to formats"),
+        (lambda m: gw.Precision(sites={0: "mxfp4"}), "must map globs to formats"),
+        (lambda m: gw.Precision(kv_cache=""), "not a signed float format"),
+    ],
+)
+def test_errors_name_the_cause(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(model_of("granitemoe"))

@@ -94,7 +94,9 @@ def test_a_plan_leaves_alone_what_it_can_afford_or_has_not_scanned():
     model = model_of("granitemoe")
     scan = sensitivity(model, TOKENS, AFFINE3, names="head")
     assert dict(plan(model, scan, nbytes(model), formats=[AFFINE3])) == {"head.weight": None}
-    assert dict(plan(model, scan, nbytes(model) - 1, formats=[AFFINE3])) == {"head.weight": AFFINE3}
+    assert dict(plan(model, scan, nbytes(model) - 0.5, formats=[AFFINE3])) == {
+        "head.weight": AFFINE3
+    }
     with pytest.raises(ValueError, match=r"max_bytes=1000 is below \d+"):
         plan(model, scan, 1000, formats=[AFFINE3])
     with pytest.raises(ValueError, match="float32 leaves unchanged"):
