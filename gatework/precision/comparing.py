@@ -170,7 +170,7 @@ def _architecture(model: Decoder) -> dict[str, Any]:
     }
     return {
         "vocabulary": model.vocabulary,
-        "hidden size": model.norm.weight.shape[0],
+        "hidden size": model.norm.weight.get_value().shape[0],
         "layers": len(model.layers),
         "mixers": [_mixer(layer.mixer) for layer in model.layers],
         "experts (count, k) by layer": {n: (ffn.experts.count, ffn.k) for n, ffn in routed.items()},

@@ -188,8 +188,8 @@ def _advance(
     size = chunk[0].shape[1]
     q, k, v, g, beta = (jnp.broadcast_to(x, (*states.shape[:2], *x.shape[1:])) for x in chunk)
     if size == 1:
-        step = (x[:, :, 0] for x in (q, k, v, g, beta))
-        states = ops.gated_delta_step(*step, states, backend=backend)[1]  # type: ignore[call-arg,misc]
+        q, k, v, g, beta = (x[:, :, 0] for x in (q, k, v, g, beta))
+        states = ops.gated_delta_step(q, k, v, g, beta, states, backend=backend)[1]
     else:
         options: dict[str, Any] = {"initial_state": states, "chunk_size": size, "backend": backend}
         states = ops.gated_delta(q, k, v, g, beta, **options)[1]

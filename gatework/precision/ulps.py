@@ -65,7 +65,7 @@ class Sweep(Report):
         if np.isfinite(self.worst):
             panel.plot(self.worst_input, self.worst, "rx", label=f"worst, at {self.worst_input:g}")
         if (infinite := np.isinf(error)).any():
-            on_top = {"transform": panel.get_xaxis_transform(), "clip_on": False}
+            on_top: dict[str, Any] = {"transform": panel.get_xaxis_transform(), "clip_on": False}
             panel.plot(x[infinite], np.ones(infinite.sum()), "r^", label="infinite", **on_top)
         if (reach := np.abs(x).max()) > 100:
             panel.set_xscale("symlog", linthresh=1, linscale=max(np.log10(reach) / 5, 1))

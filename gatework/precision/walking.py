@@ -135,7 +135,7 @@ class Walk:
             k: forced.get(k, own.x).astype(self.dtype) for k in ("mixer", "ffn")
         }
         if "routing" in site_kinds(layer):
-            zeros = np.zeros((*own.x.shape[:2], layer.ffn.k), np.int32)
+            zeros: Any = np.zeros((*own.x.shape[:2], layer.ffn.k), np.int32)
             values["routing"] = forced.get("routing", Routing(zeros, zeros.astype(np.float32)))
         formats = {kind: policy.format_at(f"layers.{index}.{kind}") for kind in site_kinds(layer)}
         policy = dataclasses.replace(
