@@ -55,7 +55,7 @@ def _names(folder: Path) -> list[str]:
 def _on_hub(location: str, revision: str | None) -> Source:
     """`location` is owner/name, owner/name:quantization or owner/name/file.gguf."""
     import huggingface_hub as hub
-    from huggingface_hub import errors, utils
+    from huggingface_hub import constants, errors, utils
 
     repository, _, choice = location.partition(":")
     if location.count("/") > 1 and location.endswith(".gguf"):
@@ -77,7 +77,7 @@ def _on_hub(location: str, revision: str | None) -> Source:
 
     try:
         utils.validate_repo_id(repository)
-        timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
         listing = hub.HfApi().model_info(repository, revision=revision, timeout=timeout)
         files = [file.rfilename for file in listing.siblings or []]
     except errors.HFValidationError:
