@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from gatework.environment import info
     from gatework.formats import Precision, Quantized
     from gatework.generation import Generation, generate, generate_tokens, stream
-    from gatework.layers import capture, log_probs, quantize, replace
+    from gatework.layers import capture, export, log_probs, quantize, replace
     from gatework.models import from_config
     from gatework.ops.explain import explain
 
@@ -19,6 +19,7 @@ __all__ = [
     "Quantized",
     "capture",
     "explain",
+    "export",
     "formats",
     "from_config",
     "generate",
@@ -43,7 +44,7 @@ _HOMES = {
     "environment": ("info",),
     "formats": ("Precision", "Quantized"),
     "generation": ("Generation", "generate", "generate_tokens", "stream"),
-    "layers": ("capture", "log_probs", "quantize", "replace"),
+    "layers": ("capture", "export", "log_probs", "quantize", "replace"),
     "models": ("from_config",),
     "ops.explain": ("explain",),
 }

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from gatework import graphs, ops
+from gatework.formats.schemes import quantize_array, scheme
 from gatework.graphs import compiled
+from tests.exported import run_with_jax_alone
 
 
 def test_shapeless_traces_once_for_each_dtype_rank_and_pattern():
@@ -80,3 +82,38 @@ def test_export_serves_other_sizes(tmp_path):
     (tmp_path / "cut").write_bytes((tmp_path / "swiglu").read_bytes()[:200])
     with pytest.raises(ValueError, match="cut is not a whole exported graph"):
         graphs.load(tmp_path / "cut")
+
+
+def test_jax_alone_runs_every_built_in_graph_at_new_sizes(tmp_path):
+    random = np.random.default_rng(0)
+
+    def normal(*shape):
+        return random.standard_normal(shape, np.float32)
+
+    router = normal(64), quantize_array(normal(16, 64), scheme("affine8")), normal(16)
+    arguments = {
+        "packed_swiglu": lambda rows, width: [normal(rows, 2 * width)],
+        "logit_softcap": lambda rows, width: [normal(rows, width), np.float32(width)],
+        "affine_router": lambda rows, _: [normal(rows, 64), *router],
+    }
+    calls, direct = {}, []
+    for name in graphs.__all__:
+        if isinstance(graph := getattr(graphs, name), graphs.Graph):
+            make = arguments.get(name, lambda *shape: [normal(*shape), normal(*shape)])
+            graph.export(tmp_path / name, *make(2, 4))
+            calls[tmp_path / name] = jax.tree.leaves(inputs := make(5, 7))
+            direct.append(jax.tree.leaves(graph(*inputs)))
+    assert len(calls) == 7
+    for results, wanted in zip(run_with_jax_alone(calls), direct, strict=True):
+        np.testing.assert_allclose(results, wanted, rtol=1e-6)
+    with pytest.raises(ValueError, match="shapes do not match"):
+        graphs.load(tmp_path / "swiglu")(normal(2, 3), normal(2, 4))
+
+
+def test_the_router_is_traced_once_for_any_number_of_tokens():
+    before, weights = graphs.affine_router.trace_count, (np.ones(8), np.eye(5, 8), np.ones(5))
+    for tokens in 2, 3, 5:
+        x = np.eye(tokens, 8, dtype=np.float32)
+        routing = graphs.affine_router(x, *(w.astype(x.dtype) for w in weights), k=1, backend="xla")
+        assert routing.indices.ravel().tolist() == list(range(tokens))
+    assert graphs.affine_router.trace_count == before + 1

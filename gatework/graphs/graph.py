@@ -17,7 +17,7 @@ from gatework.ops.checks import is_traced
 
 type Shapes = str | Sequence[str | None] | None
 
-_EXPORT_PLATFORMS = ("cpu", "cuda", "tpu")
+EXPORT_PLATFORMS = ("cpu", "cuda", "tpu")
 
 
 class _Call(NamedTuple):
@@ -65,6 +65,7 @@ class Graph[**P, R]:
         """Writes one file for CPU, CUDA and TPU; if the graph is shapeless, for all sizes.
 
         Static arguments are built in. The file takes the arrays, in the order of the signature.
+        It gives a named tuple as a plain one, so that reading it needs no class but JAX's.
         """
         calls = []
 
@@ -77,7 +78,7 @@ class Graph[**P, R]:
         shapes = [array.shape for array in types]
         if self._shapeless:
             shapes = self._pattern(types, all_sizes=True).symbolic_shapes()
-        exported = self._trace(call, types, shapes, _EXPORT_PLATFORMS)
+        exported = self._trace(call, types, shapes, EXPORT_PLATFORMS, _without_names)
         Path(path).write_bytes(exported.serialize(vjp_order=1))
 
     def _jit(self, function: Callable[..., Any]) -> Any:
@@ -110,21 +111,29 @@ class Graph[**P, R]:
         statics = tuple(None if is_traced(leaf) else (type(leaf), leaf) for leaf in leaves)
         return _Call(structure, statics), [leaf for leaf in leaves if is_traced(leaf)]
 
+    def _stated(self, shapes: list[symbolic.Shape]) -> Sequence[str | None]:
+        if self._shapes is None or isinstance(self._shapes, str):
+            return [self._shapes if shape else None for shape in shapes]
+        return self._shapes
+
     def _pattern(self, types: list[Any], all_sizes: bool) -> symbolic.Pattern:
-        stated = self._shapes
-        if stated is None or isinstance(stated, str):
-            stated = [stated if array.ndim else None for array in types]
+        shapes = [array.shape for array in types]
         try:
-            return symbolic.pattern([array.shape for array in types], stated, all_sizes)
+            return symbolic.pattern(shapes, self._stated(shapes), all_sizes)
         except ValueError as error:
             raise ValueError(f"{self._name}: {error}") from None
 
     def _trace(
-        self, call: _Call, types: list[Any], shapes: list[Any], platforms: Sequence[str]
+        self,
+        call: _Call,
+        types: list[Any],
+        shapes: list[Any],
+        platforms: Sequence[str],
+        finish: Callable[[R], Any] = lambda result: result,
     ) -> jax.export.Exported:
-        def body(*arrays: Any) -> R:
+        def body(*arrays: Any) -> Any:
             bound = inspect.BoundArguments(self._signature, call.arguments(arrays))
-            return self._body(*bound.args, **bound.kwargs)
+            return finish(self._body(*bound.args, **bound.kwargs))
 
         def specs(shapes: list[Any]) -> list[jax.ShapeDtypeStruct]:
             return [
@@ -147,6 +156,16 @@ class Graph[**P, R]:
             f"between sizes, that the symbolic shapes {shapes} do not give. State it with "
             f"shapes=, or use @compiled without shapeless=True. The trace said: {failure}"
         ) from failure
+
+
+def _without_names(tree: Any) -> Any:
+    def is_named(node: Any) -> bool:
+        return isinstance(node, tuple) and type(node) is not tuple
+
+    def plain(node: Any) -> Any:
+        return _without_names(tuple(node)) if is_named(node) else node
+
+    return jax.tree.map(plain, tree, is_leaf=is_named)
 
 
 class _Options(TypedDict, total=False):
@@ -190,9 +209,32 @@ def compiled(
 
 
 def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
-    """Reads a file that `Graph.export` wrote."""
+    """Reads a file that `Graph.export` or `gatework.export` wrote."""
     try:
         exported = jax.export.deserialize(bytearray(Path(path).read_bytes()))
     except (struct.error, ValueError, TypeError, IndexError, NotImplementedError) as error:
         raise ValueError(f"{path} is not a whole exported graph; export it again.") from error
-    return jax.jit(exported.call)
+    jitted = jax.jit(exported.call)
+
+    def call(*arrays: Any) -> Any:
+        try:
+            return jitted(*arrays)
+        except ValueError as error:
+            if "refining shapes" not in str(error):  # JAX does not say which, or why
+                raise
+            raise ValueError(_misfit(path, exported, arrays)) from None
+
+    return call
+
+
+def _misfit(path: str | os.PathLike[str], exported: jax.export.Exported, arrays: Any) -> str:
+    pairs = zip(exported.in_avals, jax.tree.leaves(arrays), strict=True)
+    open_shapes = [
+        f"{jax.typeof(array).shape} for {wanted.shape}"
+        for wanted, array in pairs
+        if any(map(jax.export.is_symbolic_dim, wanted.shape))
+    ]
+    return (
+        f"{path} cannot take the shapes {', '.join(open_shapes)}. Sizes of one name must agree "
+        "and be 1 or more, and a model's length must be within its context."
+    )

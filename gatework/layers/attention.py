@@ -71,7 +71,7 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Float[Array, "B T hidden"], cache: KVCache | None, run: Run
     ) -> tuple[Float[Array, "B T hidden"], KVCache | None]:
-        tokens, split = x.shape[:2], Split(run.mesh, batch=len(x), heads=self.key_heads)
+        tokens, split = x.shape[:2], Split(run.mesh, batch=x.shape[0], heads=self.key_heads)
         heads = split.constrain(project(self.qkv, x), "batch").reshape(*tokens, -1, self.head_size)
         q, keys_and_values = jnp.split(heads, [self.heads * (1 + self.gated)], axis=2)
         if self.gated:

@@ -28,7 +28,7 @@ class Convolution(nnx.Module):
         self, x: Float[Array, "B T channels"], history: History | None, run: Run
     ) -> tuple[Float[Array, "B T channels"], History]:
         """The result is float32."""
-        history = self.init_cache(len(x), x.dtype) if history is None else history
+        history = self.init_cache(x.shape[0], x.dtype) if history is None else history
         inputs, taps = jnp.concatenate([history, x], axis=1), self.weight[...].astype(jnp.float32)
         out = jnp.zeros(()) if self.bias is None else self.bias[...]
         for tap in range(self.width):
@@ -56,7 +56,7 @@ class GatedConvolution(nnx.Module):
     def __call__(
         self, x: Float[Array, "B T hidden"], history: History | None, run: Run
     ) -> tuple[Float[Array, "B T hidden"], History]:
-        projected = Split(run.mesh, batch=len(x)).constrain(project(self.in_proj, x), "batch")
+        projected = Split(run.mesh, batch=x.shape[0]).constrain(project(self.in_proj, x), "batch")
         before, after, x = jnp.split(projected, 3, axis=-1)
         mixed, history = self.conv(before * x, history, run)
         return project(self.out, (after * mixed).astype(x.dtype)), history

@@ -130,8 +130,9 @@ class Decoder(nnx.Module):
             mask = checks.booleans(op, "mask", mask)
             checks.shape(op, "mask", mask, ids.shape, "the shape of tokens")
         if not checks.is_traced(mask):
-            real = np.ones(ids.shape, bool) if mask is None else np.asarray(mask)
-            if (longest := real.sum(axis=1).max()) > self.context:
+            real: Any = slice(None) if mask is None else np.asarray(mask)
+            longest = ids.shape[1] if mask is None else real.sum(axis=1).max()
+            if not jax.export.is_symbolic_dim(longest) and longest > self.context:
                 raise ValueError(self.past_context(f"{op}: a row of {longest} tokens"))
             if not checks.is_traced(tokens):
                 self.check_ids(op, "tokens", np.asarray(tokens)[real])
@@ -204,7 +205,7 @@ def _run_layer(
 ) -> tuple[Array, Any, dict[str, Any]]:
     run = dataclasses.replace(run, shared=dict(shared))
     x, cache = layer(x, cache, run, *extras)
-    x = Split(run.mesh, batch=len(x)).constrain(x, "batch")
+    x = Split(run.mesh, batch=x.shape[0]).constrain(x, "batch")
     return run.site("residual", x), cache, run.shared
 
 
@@ -249,7 +250,7 @@ def _continue(
     elif packing.counts is None:
         x = x[:, -1:]
     else:
-        x = x[jnp.arange(len(x)), jnp.maximum(packing.counts - 1, 0), None]
+        x = x[jnp.arange(x.shape[0]), jnp.maximum(packing.counts - 1, 0), None]
     lengths = cache.lengths
     if check:
         fail = functools.partial(_require_room, limit)

@@ -62,12 +62,13 @@ class GatedDelta(nnx.Module):
         self, x: Float[Array, "B T hidden"], cache: DeltaCache | None, run: Run
     ) -> tuple[Float[Array, "B T hidden"], DeltaCache]:
         tokens, key_width = x.shape[:2], self.keys[0] * self.keys[1]
-        history, state = cache or self.init_cache(len(x), 0, x.dtype)
-        split = self._split(run.mesh, len(x))
+        history, state = cache or self.init_cache(x.shape[0], 0, x.dtype)
+        split = self._split(run.mesh, x.shape[0])
         projected = split.constrain(project(self.in_proj, x), _ROWS)
         qkv, gate, strength, step = jnp.split(projected, np.cumsum(self.parts[:3]), -1)
         qkv, history = self.conv(qkv, history, run)
-        q, k, v = jnp.split(jax.nn.silu(qkv), [key_width, 2 * key_width], axis=-1)
+        qkv = split.constrain(jax.nn.silu(qkv), _ROWS)  # or XLA would split the history too
+        q, k, v = jnp.split(qkv, [key_width, 2 * key_width], axis=-1)
         q, k = (_unit(y.reshape(*tokens, *self.keys)).astype(x.dtype) for y in (q, k))
         v = v.reshape(*tokens, *self.values).astype(x.dtype)
         g = -jnp.exp(self.a_log[...]) * jax.nn.softplus(step + self.dt_bias[...])
@@ -86,7 +87,7 @@ class GatedDelta(nnx.Module):
 
 
 def _delta_rule(backend: Backend, inputs: Any, state: Array) -> tuple[Array, Array]:
-    if inputs[0].shape[1] > 1:
+    if inputs[0].shape[1] != 1:
         return ops.gated_delta(*inputs, initial_state=state, backend=backend)
     q, k, v, g, beta = (y[:, 0] for y in inputs)
     out, state = ops.gated_delta_step(q, k, v, g, beta, state, backend=backend)

@@ -59,7 +59,7 @@ class Experts(nnx.Module):
         self, x: Float[Array, "B T hidden"], routing: ops.Routing, run: Run
     ) -> Float[Array, "B T hidden"]:
         weights = self.gate_up.get_value(), self.down.get_value()
-        split, backend = self._split(weights[0], len(x)), backend_for(run.backend, *weights)
+        split, backend = self._split(weights[0], x.shape[0]), backend_for(run.backend, *weights)
         activation = gated_activation(self.gating, run.precision.rounding)
         if split.axes["hidden"]:
             activation = _after_summing(activation, split.axes["hidden"])
@@ -92,7 +92,8 @@ def route(
     def own_rows(logits: Array, tables: dict[str, Any]) -> ops.Routing:
         return ops.route(logits, k, backend=run.backend, **tables, **settings)
 
-    return Split(run.mesh, batch=len(logits)).map(own_rows, ("batch", ""), "batch")(logits, tables)
+    split = Split(run.mesh, batch=logits.shape[0])
+    return split.map(own_rows, ("batch", ""), "batch")(logits, tables)
 
 
 class Mixture(nnx.Module):

@@ -25,4 +25,4 @@ class Packing(NamedTuple):
 
 
 def _permute[T](tree: T, order: Array) -> T:
-    return jax.tree.map(lambda x: x[jnp.arange(len(order))[:, None], order], tree)
+    return jax.tree.map(lambda x: x[jnp.arange(order.shape[0])[:, None], order], tree)

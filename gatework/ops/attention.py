@@ -69,6 +69,10 @@ def attention(
 def _xla(settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | None) -> Array:
     if offsets is None:
         offsets = jnp.zeros(q.shape[0], jnp.int32)
+    if jax.export.is_symbolic_dim(q.shape[1]) or jax.export.is_symbolic_dim(k.shape[1]):
+        # Keys that fill up the last block lie after every query.
+        k, v = (_in_whole_blocks(x, _CPU_KEYS) for x in (k, v))
+        return _in_blocks(settings, _CPU_KEYS, _CPU_KEYS, q, k, v, offsets)
     queries = min(_ACCELERATOR_QUERIES, q.shape[1])
     cpu = functools.partial(_in_blocks, settings, min(_CPU_QUERIES, q.shape[1]), _CPU_KEYS)
     default = functools.partial(_in_blocks, settings, queries, _ACCELERATOR_SCORES // queries)
@@ -79,12 +83,17 @@ def _in_blocks(
     settings: _Settings, queries: int, keys: int, q: Array, k: Array, v: Array, offsets: Array
 ) -> Array:
     batch, length, heads, size = q.shape
-    q = jnp.pad(q, ((0, 0), (0, -length % queries), (0, 0), (0, 0)))
+    q = _in_whole_blocks(q, queries)
     q = q.reshape(batch, -1, queries, k.shape[2], heads // k.shape[2], size).swapaxes(0, 1)
-    places = offsets[:, None] + jnp.arange(len(q) * queries).reshape(-1, 1, queries)
+    places = offsets[:, None] + jnp.arange(q.shape[0] * queries).reshape(-1, 1, queries)
     attend = functools.partial(_query_block, settings, min(keys, k.shape[1]), k, v)
-    out = attend((q[0], places[0]))[None] if len(q) == 1 else lax.map(attend, (q, places))
+    out = attend((q[0], places[0]))[None] if q.shape[0] == 1 else lax.map(attend, (q, places))
     return out.swapaxes(0, 1).reshape(batch, -1, heads, size)[:, :length]
+
+
+def _in_whole_blocks(x: Float[Array, "B T H D"], size: int) -> Float[Array, "B padded H D"]:
+    blocks = (x.shape[1] - 1) // size + 1
+    return jnp.pad(x, ((0, 0), (0, blocks * size - x.shape[1]), (0, 0), (0, 0)))
 
 
 def _query_block(

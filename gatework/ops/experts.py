@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.export import is_symbolic_dim
 from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 
 from gatework.formats import Quantized
@@ -26,7 +27,7 @@ type Activation = Callable[[Array, Array], Array]
 # The expert of each (token, expert) pair. A pair that is absent has the number of experts.
 type Chosen = Int32[Array, "tokens k"]
 
-_FEW_PAIRS, _LARGEST_TILE = 64, 512
+_FEW_PAIRS, _LARGEST_TILE, _SHAPELESS_TILE = 64, 512, 16
 # An accelerator takes many tiles at once, each with a gathered copy of its expert.
 _GATHERED_BYTES = 2**28
 
@@ -115,8 +116,10 @@ def _xla(
 ) -> Array:
     if indices.size == 0:
         return jnp.zeros_like(x)
-    run = _pair_by_pair if indices.size <= min(down.shape[0], _FEW_PAIRS) else _in_tiles
-    return _weighted_sum(run, settings, x, indices, weights, gate_up, down)
+    few = not is_symbolic_dim(indices.size) and indices.size <= min(down.shape[0], _FEW_PAIRS)
+    return _weighted_sum(
+        _pair_by_pair if few else _in_tiles, settings, x, indices, weights, gate_up, down
+    )
 
 
 @with_gradient_of(_xla)
@@ -172,8 +175,8 @@ def _in_tiles(
         gate, up = jnp.split(product(rows.dtype, inputs, gate_up[expert]), 2, axis=-1)
         return product(rows.dtype, settings.activation(gate, up), down[expert])
 
-    def run(steps: int) -> Array:
-        at_once = -(-most_tiles // steps)
+    def run(steps: Any) -> Array:
+        at_once = 1 if steps == most_tiles else -(-most_tiles // steps)
         tiles = _group_by_expert(chosen, count, steps * at_once, tile_rows)
         shape = (steps,) if at_once == 1 else (steps, at_once)
         # The gradient would otherwise keep a copy of an expert for every tile.
@@ -192,6 +195,8 @@ def _in_tiles(
         inputs = rows[tiles.tokens].reshape(*shape, tile_rows, width)
         return tiles.of_pairs(lax.fori_loop(0, steps, overwrite, inputs).reshape(-1, width))
 
+    if is_symbolic_dim(most_tiles):
+        return run(most_tiles)
     gathered = most_tiles * (gate_up.size // count) * rows.dtype.itemsize
     few_steps = min(-(-gathered // _GATHERED_BYTES), most_tiles)
     return lax.platform_dependent(cpu=lambda: run(most_tiles), default=lambda: run(few_steps))
@@ -242,6 +247,8 @@ def _through_kernel(
 
 def _tiling(pairs: int, count: int, smallest: int, largest: int) -> tuple[int, int]:
     """The rows in a tile, and the most tiles that any routing can fill."""
+    if is_symbolic_dim(pairs):
+        return _SHAPELESS_TILE, pairs // _SHAPELESS_TILE + jax.core.min_dim(count, pairs)
     # Half-empty tiles cost arithmetic and small ones cost weight reads: the mean load suits both.
     tile_rows = max(min(2 ** (pairs // count).bit_length() // 2, largest), smallest)
     return tile_rows, (pairs + min(count, pairs) * (tile_rows - 1)) // tile_rows

@@ -98,7 +98,7 @@ class Mixture(nnx.Module):
             graph = functools.partial(
                 graphs.affine_router, k=self.k, eps=self.eps, backend=run.backend
             )
-            mapped = Split(run.mesh, batch=len(x)).map(graph, ("batch", "", "", ""), "batch")
+            mapped = Split(run.mesh, batch=x.shape[0]).map(graph, ("batch", "", "", ""), "batch")
             return mapped(x, scale, self.router.weight.get_value(), self.expert_scale[...])
         # The same steps, around a stand-in or with a coarser format for the logits.
         logits = narrow(self.router(narrow(rms_norm(x, self.eps) * scale, x.dtype)), x.dtype)
