@@ -4,6 +4,7 @@ import functools
 import json
 from pathlib import Path
 
+import gguf
 import jax
 import numpy as np
 import pytest
@@ -48,6 +49,21 @@ def write(folder, config, tensors):
         {k: np.ascontiguousarray(v) for k, v in tensors.items()}, folder / "model.safetensors"
     )
     return folder
+
+
+def write_gguf(path, metadata, tensors):
+    """A key whose value is None is left out. A tensor is a pair of data and type."""
+    writer = gguf.GGUFWriter(path, metadata["general.architecture"])
+    for key, value in metadata.items():
+        if value is not None and key != "general.architecture":
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
 
 
 def assert_same_bits(actual, reference):

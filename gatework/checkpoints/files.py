@@ -1,7 +1,8 @@
-"""Reads a checkpoint's small files, with errors that name them."""
+"""Errors and warnings that name a checkpoint's files, and the reading of its JSON."""
 
 import contextlib
 import json
+import warnings
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -34,6 +35,11 @@ def blaming(path: Path) -> Iterator[None]:
         raise
     except Exception as error:  # Orbax and tokenizers raise bare ones
         raise ValueError(f"{path} is damaged ({type(error).__name__}: {error!s:.300}).") from error
+
+
+def warn(message: str) -> None:
+    """The warning points at the caller of `load`, however deep it arose."""
+    warnings.warn(message, skip_file_prefixes=(str(Path(__file__).parent),))
 
 
 def check_present(path: Path) -> None:

@@ -1,7 +1,6 @@
 """Reads the tensors of each weight, and joins them."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from gatework.checkpoints.checkpoint import Packed, Part, Shape, Stored, packed_bytes
+from gatework.checkpoints.files import warn
 from gatework.checkpoints.matching import Match, Tensor
 from gatework.layers.basic import RMSNorm
 from gatework.layers.quantizing import matrices
@@ -62,12 +62,12 @@ def _joined(match: Match, dtype: np.dtype | None) -> Stored:
         dtype = np.dtype("float32")
     if _is_mixed(match):
         return tuple(tensor.read() for tensor in match.tensors)
-    whole = None
+    whole: list[np.ndarray] = []
     for piece, tensor in zip(match.pieces, match.tensors, strict=True):
         arrays, structure = jax.tree.flatten(tensor.read())
-        if whole is None and tensor.scheme:
+        if not whole and tensor.scheme:
             whole = [_empty((*match.shape[:-1], x.shape[-1]), x.dtype) for x in arrays]
-        elif whole is None:
+        elif not whole:
             whole = [_empty(match.shape, dtype)]
         for target, values in zip(whole, arrays, strict=True):
             target[piece.place] = values.reshape(target[piece.place].shape)
@@ -80,10 +80,9 @@ def dequantized(tensor: Tensor) -> Tensor:
 
 def warn_dequantized(source: str, what: Sequence[str]) -> None:
     if what:
-        warnings.warn(
+        warn(
             f"{source}: gatework cannot keep these packed, so they are dequantized: "
-            f"{', '.join(what)}. They take more memory, unless quantize= packs them again.",
-            stacklevel=4,
+            f"{', '.join(what)}. They take more memory, unless quantize= packs them again."
         )
 
 

@@ -36,8 +36,8 @@ def resolve(entries: Mapping[str, Any]) -> tuple[Family, Config]:
         # A multimodal wrapper may tie the head, or name end tokens, where its text config does not.
         if "tie_word_embeddings" in entries and not text.get("tie_word_embeddings"):
             text["tie_word_embeddings"] = entries["tie_word_embeddings"]
-        ends = [level.get("eos_token_id") for level in (text, entries)]
-        ends = [ids if isinstance(ids, list) else [ids] for ids in ends if ids is not None]
+        stated = [level.get("eos_token_id") for level in (text, entries)]
+        ends = [ids if isinstance(ids, list) else [ids] for ids in stated if ids is not None]
         text["eos_token_id"] = list(dict.fromkeys(token for ids in ends for token in ids))
     if "tie_embedding" in text:  # LFM2's older spelling
         text["tie_word_embeddings"] = text.pop("tie_embedding")

@@ -57,7 +57,7 @@ def rotary(
         if not isinstance(divisors, list) or len(divisors) != len(frequencies):
             raise ValueError(f"config: frequency_divisors must list {len(frequencies)} numbers.")
         checked = [Config({"frequency_divisors": d}).number("frequency_divisors") for d in divisors]
-        frequencies = frequencies / np.float32(checked)
+        frequencies = frequencies / np.array(checked, np.float32)
     return Rotary(tuple(frequencies.tolist()), gain)
 
 

@@ -21,6 +21,7 @@ from tests.checkpoints import (
     converted_logits,
     formats_of,
     quick_for,
+    write_gguf,
 )
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*ssm_out")
@@ -49,21 +50,11 @@ def values_of(name, tensor):
 def rewritten(folder, name, keys=None, tensors=None, kind=None):
     """A copy with other keys and tensors, where None removes one. `kind` replaces Q8_0."""
     metadata, stored = contents(name)
-    metadata, path = metadata | (keys or {}), folder / "edited.gguf"
-    writer = gguf.GGUFWriter(path, metadata.pop("general.architecture"))
-    for key, value in metadata.items():
-        if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for tensor, entry in (stored | (tensors or {})).items():
-        if entry is not None and kind is not None and entry[1] == Type.Q8_0:
-            entry = gguf.quantize(gguf.dequantize(*entry), kind), kind
-        if entry is not None:
-            writer.add_tensor(tensor, entry[0], raw_dtype=entry[1])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+    stored = {tensor: entry for tensor, entry in (stored | (tensors or {})).items() if entry}
+    for tensor, entry in stored.items():
+        if kind is not None and entry[1] == Type.Q8_0:
+            stored[tensor] = gguf.quantize(gguf.dequantize(*entry), kind), kind
+    return write_gguf(folder / "edited.gguf", metadata | (keys or {}), stored)
 
 
 @pytest.mark.parametrize("name", quick_for(CONVERTED_NAMES, "llama", "qwen3_5_moe", "gemma4_e"))
@@ -129,7 +120,7 @@ def test_other_types_are_dequantized_with_one_warning(tmp_path):
     }
     with pytest.warns(UserWarning, match="Q4_0 tensors, Q5_1 tensors") as caught:
         model, _ = gw.load(rewritten(tmp_path, "llama", tensors=tensors))
-    assert len(caught) == 1
+    assert [warning.filename for warning in caught] == [__file__]
     gate, up = model.layers[0].ffn.gate_up.weight.get_value()
     assert (gate.format, model.dtype) == ("q8_0", "bfloat16")
     reference = gguf.dequantize(*tensors["blk.0.ffn_up.weight"])

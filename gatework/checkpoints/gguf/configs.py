@@ -1,10 +1,10 @@
 """A GGUF file's metadata in `config.json` form."""
 
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from gatework.checkpoints.files import warn
 from gatework.checkpoints.matching import Tensor
 from gatework.models.config import Config
 
@@ -63,10 +63,7 @@ class _Keys:
         if refused := list(filter(_UNSUPPORTED.fullmatch, names)):
             raise ValueError(f"config: the GGUF key {refused[0]} is not supported.")
         if names:
-            warnings.warn(
-                f"gatework does not know these GGUF keys, and ignores them: {', '.join(names)}.",
-                stacklevel=5,
-            )
+            warn(f"gatework does not know these GGUF keys, and ignores them: {', '.join(names)}.")
 
 
 def config_entries(metadata: Mapping[str, Any], tensors: Tensors) -> Entries:

@@ -1,13 +1,15 @@
 """A tokenizer and generation settings from a GGUF file's metadata."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from gatework.checkpoints.files import warn
 from gatework.checkpoints.tokenizer import transformers
+
+type Merges = list[tuple[str, str]]
 
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _SPACE = "▁"
@@ -69,10 +71,9 @@ def tokenizer(metadata: Mapping[str, Any], source: str) -> Any:
     elif kind in ("llama", "gemma4"):
         core, adds_bos = _with_byte_fallback(stated), True
     else:
-        warnings.warn(
+        warn(
             f"{source} has a tokenizer of the kind {kind!r}, {stated.get('pre')!r}, which gatework "
-            "cannot build, so it is None. Use transformers' AutoTokenizer on the original model.",
-            stacklevel=4,
+            "cannot build, so it is None. Use transformers' AutoTokenizer on the original model."
         )
         return None
     special = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
@@ -146,7 +147,7 @@ def _with_byte_fallback(stated: Mapping[str, Any]) -> Tokenizer:
     merges = _merges_by_score(stated, ids) if scored else _listed_merges(stated)
     unknown = next((text for text, kind in _typed(stated) if kind == TokenType.UNKNOWN), None)
     core = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    before = [normalizers.Replace(" ", _SPACE)]
+    before: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     after = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if stated.get("add_space_prefix", scored):
         before.append(normalizers.Prepend(_SPACE))
@@ -159,11 +160,11 @@ def _ids(stated: Mapping[str, Any]) -> dict[str, int]:
     return {text: token for token, text in enumerate(stated["tokens"])}
 
 
-def _listed_merges(stated: Mapping[str, Any]) -> list[tuple[str, ...]]:
-    return [tuple(merge.split(" ")) for merge in stated["merges"]]
+def _listed_merges(stated: Mapping[str, Any]) -> Merges:
+    return [(left, right) for left, right in (merge.split(" ") for merge in stated["merges"])]
 
 
-def _merges_by_score(stated: Mapping[str, Any], ids: Mapping[str, int]) -> list[tuple[str, ...]]:
+def _merges_by_score(stated: Mapping[str, Any], ids: Mapping[str, int]) -> Merges:
     """Any two neighbours that spell a token may merge, and the token that scores best is first."""
     ranked = sorted(zip(stated["scores"], _typed(stated), strict=True), key=lambda each: -each[0])
     return [

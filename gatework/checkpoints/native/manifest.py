@@ -54,7 +54,7 @@ class Manifest:
                 "Upgrade gatework."
             )
         for field in dataclasses.fields(Manifest):
-            kind = getattr(field.type, "__origin__", field.type)
+            kind: Any = getattr(field.type, "__origin__", field.type)
             if not isinstance(entries.get(field.name), kind):
                 raise ValueError(f"{path} is damaged: {field.name} must be a {kind.__name__}.")
         for name in entries["data"], *entries["files"]:
@@ -79,5 +79,6 @@ def precision_from(entries: dict[str, Any]) -> Precision:
     def paired(format: Any) -> Any:
         return tuple(format) if isinstance(format, list) else format
 
-    sites = {glob: paired(format) for glob, format in entries["sites"]}
-    return Precision(**{name: paired(value) for name, value in entries.items()} | {"sites": sites})
+    fields: dict[str, Any] = {name: paired(value) for name, value in entries.items()}
+    fields["sites"] = {glob: paired(format) for glob, format in entries["sites"]}
+    return Precision(**fields)

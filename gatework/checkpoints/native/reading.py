@@ -47,7 +47,8 @@ def read(source: Source, check: Check) -> Checkpoint:
     if sum(stored_bytes.values()) > room:  # nothing is compressed
         raise ValueError(f"{data} is damaged: it declares more weights than its files can hold.")
     refuse(faults_of(model, declared), source.name)
-    model.norm.weight.set_value(*declared["norm.weight"])  # which gives the model its dtype
+    norm: Any = declared["norm.weight"][0]
+    model.norm.weight.set_value(norm)  # which gives the model its dtype
 
     def weights(dtype: np.dtype | None) -> Iterator[tuple[str, Stored]]:
         for batch, formats in batches.items():

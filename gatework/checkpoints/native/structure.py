@@ -13,6 +13,7 @@ from gatework.layers.basic import Linear
 from gatework.layers.weights import named_modules
 from gatework.models.registry import resolve
 
+_MODULES: dict[str, Any] = {"LoRA": nnx.LoRA, "LoRALinear": nnx.LoRALinear, "Linear": nnx.Linear}
 _VARIABLES = {"LoRAParam": nnx.LoRAParam, "Param": nnx.Param}
 _DTYPES = {name: getattr(jnp, name) for name in ("float32", "bfloat16", "float16")} | {None: None}
 # These say where and how fast a model runs, and `load` and `replace` take them anew.
@@ -57,7 +58,7 @@ def _linears(model: Decoder) -> dict[str, Linear]:
 
 def _record(module: Any) -> dict[str, Any] | None:
     """None for our own layer, and for any module that `_differences` then refuses."""
-    if type(module) not in (nnx.LoRA, nnx.LoRALinear, nnx.Linear):
+    if type(module) not in _MODULES.values():
         return None
     record: dict[str, Any] = {"module": type(module).__name__}
     for name in "dtype", "param_dtype":
@@ -79,13 +80,12 @@ def _stand_in(record: Mapping[str, Any] | None, layer: Linear) -> Any:
     if record is None:
         return layer
     outputs, inputs = layer.weight.get_value().shape
-    options = {name: _DTYPES[record[name]] for name in ("dtype", "param_dtype")}
-    if record["module"] == "LoRA":
-        kind, sizes = nnx.LoRA, (inputs, record["rank"], outputs)
+    options: dict[str, Any] = {name: _DTYPES[record[name]] for name in ("dtype", "param_dtype")}
+    kind, sizes = _MODULES[record["module"]], [inputs, outputs]
+    if kind is nnx.LoRA:
+        sizes.insert(1, record["rank"])
         options["lora_param_type"] = _VARIABLES[record["variable"]]
     else:
-        kind = {"Linear": nnx.Linear, "LoRALinear": nnx.LoRALinear}[record["module"]]
-        sizes = inputs, outputs
         options |= {name: record[name] for name in ("use_bias", "precision")}
         options |= {"lora_rank": 1} if kind is nnx.LoRALinear else {}
     module = nnx.eval_shape(lambda: kind(*sizes, **options, rngs=nnx.Rngs(0)))
