@@ -16,21 +16,20 @@ from gatework.ops.backends import why_not_hopper, why_not_tpu
 
 ON_HOPPER = why_not_hopper() is None
 ON_TPU = why_not_tpu() is None
+INTERPRETED = {"auto": False, "xla": False, "gpu": not ON_HOPPER, "tpu": not ON_TPU}
 race_verdicts = []
 
 
 def further(*values):
-    """A case that the quick suite runs on every backend but "tpu"."""
-    return pytest.param(*values, marks=pytest.mark.exhaustive_on_tpu)
+    """A case that the quick suite leaves out where a kernel would be interpreted."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive_if_interpreted)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if (
-            item.get_closest_marker("exhaustive_on_tpu")
-            and item.callspec.params["backend"] == "tpu"
-        ):
+        marked = item.get_closest_marker("exhaustive_if_interpreted")
+        if marked and INTERPRETED[item.callspec.params["backend"]]:
             item.add_marker(pytest.mark.exhaustive)
 
 
@@ -44,7 +43,7 @@ def quick_compiles(request):
 @contextlib.contextmanager
 def kernels_runnable(backend="gpu"):
     """Kernels run on their device if it is here. Otherwise they are interpreted: none may race."""
-    if {"xla": True, "gpu": ON_HOPPER, "tpu": ON_TPU}[backend]:
+    if not INTERPRETED[backend]:
         yield
         return
     if backend == "gpu":

@@ -10,7 +10,7 @@ from gatework import graphs, ops
 from gatework.formats.schemes import quantize_array, scheme
 from gatework.ops.explain import explain
 from tests import references
-from tests.conftest import ON_HOPPER, kernels_runnable
+from tests.conftest import ON_HOPPER, ON_TPU, kernels_runnable
 
 
 def spec(*shape, dtype="float32"):
@@ -80,8 +80,9 @@ def test_explain_lists_each_call_with_its_reason():
 
     calls = explain(program, spec(4, 8), 2)
     assert [call.op for call in calls] == ["route"] * 4
-    assert [call.backend for call in calls] == ["xla", "xla", "gpu", "gpu" if ON_HOPPER else "xla"]
-    assert ("Hopper" if ON_HOPPER else "CPU") in calls[3].reason
+    auto, reason = ("gpu", "Hopper") if ON_HOPPER else ("tpu", "TPU") if ON_TPU else ("xla", "CPU")
+    assert [call.backend for call in calls] == ["xla", "xla", "gpu", auto]
+    assert reason in calls[3].reason
     assert "2      route  xla      requested" in repr(calls)
 
 
@@ -124,4 +125,23 @@ def test_the_suite_notices_a_race():
     with pytest.raises(Exception, match=r"has a race|RACE DETECTED"), kernels_runnable():
         plgpu.kernel(
             both_write, out_type=spec(1, dtype=jnp.int32), num_threads=2, thread_name="group"
+        )()
+
+
+@pytest.mark.skipif(ON_TPU, reason="the interpreter finds races")
+def test_the_suite_notices_a_race_between_tpu_cores():
+    from jax.experimental import pallas as pl
+
+    from gatework.pallas_kernels.tpu.tiles import options
+
+    def both_write(out_ref):
+        out_ref[...] = jnp.full(out_ref.shape, pl.program_id(0))
+
+    with pytest.raises(Exception, match=r"has a race|RACE DETECTED"), kernels_runnable("tpu"):
+        pl.pallas_call(
+            both_write,
+            out_shape=spec(8, 128, dtype=jnp.int32),
+            grid=(2,),
+            out_specs=pl.BlockSpec((8, 128), lambda _: (0, 0)),
+            compiler_params=options("parallel"),
         )()

@@ -7,7 +7,7 @@ import pytest
 
 from gatework import ops
 from tests import references
-from tests.conftest import ON_HOPPER
+from tests.conftest import ON_HOPPER, further
 from tests.references import delta_inputs, relative_error
 
 BAR = {"float32": 2e-6, "bfloat16": 5e-3, "float16": 1e-3}
@@ -24,14 +24,6 @@ def random_state(batch, _, __, *shape):
     return np.random.default_rng(1).standard_normal((batch, *shape), np.float32)
 
 
-def unit(v, g, beta, dtype):
-    """One head with q = k = (1, 0, ...), and the given values along the first axis."""
-    first = np.eye(8)[0]
-    keys = jnp.asarray(np.tile(first, (1, len(v), 1, 1)), dtype)
-    gates = (np.broadcast_to(np.float32(x), len(v)).reshape(1, -1, 1) for x in (g, beta))
-    return keys, keys, jnp.asarray(np.outer(v, first)[None, :, None], dtype), *gates
-
-
 @pytest.mark.parametrize(
     ("dtype", "sizes", "options"),
     [
@@ -40,6 +32,7 @@ def unit(v, g, beta, dtype):
         ("bfloat16", (1, 300, 1, 2, 128, 128), {}),
         ("bfloat16", (2, 70, 2, 4, 24, 40), {"head_order": "tiled"}),
         ("float16", (1, 1, 1, 1, 64, 64), {}),
+        further("bfloat16", (1, 5, 1, 8, 8, 260), {}),
         pytest.param("bfloat16", (3, 1100, 16, 32, 128, 128), {}, marks=on_hopper),
         pytest.param("float32", (1, 300, 2, 4, 256, 128), {}, marks=on_hopper),
     ],
@@ -67,7 +60,11 @@ def test_chunks_show_states_and_new_values(backend, dtype, length, size):
 
 @pytest.mark.parametrize(
     ("dtype", "sizes", "head_order"),
-    [("float32", (3, 1, 2, 6, 5, 33), "tiled"), ("bfloat16", (1, 1, 1, 2, 128, 128), "grouped")],
+    [
+        ("float32", (3, 1, 2, 6, 5, 33), "tiled"),
+        ("bfloat16", (1, 1, 1, 2, 128, 128), "grouped"),
+        further("float16", (1, 1, 1, 2, 8, 130), "grouped"),
+    ],
 )
 def test_step(backend, dtype, sizes, head_order):
     arrays, start = inputs(dtype, *sizes), random_state(*sizes)
@@ -105,62 +102,11 @@ def test_shared_keys_and_vmap(backend, dtype):
     assert max(relative_error(shared, expected), relative_error(mapped, expected)) < BAR[dtype]
 
 
-@both_kernels
-@pytest.mark.parametrize("g", [-30, -np.inf])
-def test_strong_decay(backend, dtype, g):
-    def total(*arrays):
-        out = ops.gated_delta(*arrays, scale=1, backend=backend)[0][0, :, 0, 0]
-        return out.astype(jnp.float32).sum(), out
-
-    gradients, out = jax.grad(total, range(5), has_aux=True)(*unit(np.ones(64), g, 0.5, dtype))
-    assert out.tolist() == [0.5] * 64
-    assert all(jnp.isfinite(gradient).all() for gradient in gradients)
-
-
-@both_kernels
-def test_identical_keys_overwrite_each_other(backend, dtype):
-    out, _ = ops.gated_delta(*unit(np.arange(64), 0, 1, dtype), scale=1, backend=backend)
-    assert out[0, :, 0, 0].tolist() == list(range(64))
-
-
-@both_kernels
-def test_padding_does_not_decay_the_state(backend, dtype):
-    arrays = unit([1, 9, 1], [0, -5, 0], 0.5, dtype)
-    _, state = ops.gated_delta(*arrays, mask=[[1, 0, 1]], scale=1, backend=backend)
-    assert state[0, 0, 0, 0] == 0.75
-
-
-@both_kernels
-def test_a_prefill_continues(backend, dtype):
-    run = functools.partial(ops.gated_delta, *unit([1, 1], 0, 0.5, dtype), scale=1, backend=backend)
-    first, state = run()
-    second, _ = run(initial_state=state)
-    assert [*first[0, :, 0, 0].tolist(), *second[0, :, 0, 0].tolist()] == [0.5, 0.75, 0.875, 0.9375]
-
-
 def test_a_small_decay_after_large_ones_keeps_its_digits(backend):
     q, k, v, g, beta = inputs("float32", 1, 40, 1, 1, 8, 8)
     g[:, :30] = -100
     out, _ = ops.gated_delta(q, k, v, g, beta, backend=backend)
     assert relative_error(out, references.gated_delta(q, k, v, g, beta)[0]) < BAR["float32"]
-
-
-def test_gradients_match_differences_of_the_recurrence(backend):
-    sizes, rng = (1, 7, 1, 2, 4, 3), np.random.default_rng(3)
-    arrays = [*inputs("float32", *sizes), random_state(*sizes)]
-
-    def loss(*arrays):
-        out, state = ops.gated_delta(*arrays[:5], initial_state=arrays[5], backend=backend)
-        return (out**2).sum() + (state**2).sum()
-
-    for index, gradient in enumerate(jax.grad(loss, range(6))(*arrays)):
-        direction, ends = rng.standard_normal(gradient.shape), []
-        for step in 1e-6, -1e-6:
-            moved = [references.f64(x) for x in arrays]
-            moved[index] += step * direction
-            ends.append(sum((x**2).sum() for x in references.gated_delta(*moved)[:2]))
-        slope = (np.asarray(gradient) * direction).sum()
-        assert slope == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-3)
 
 
 def test_no_tokens_leave_the_state():

@@ -122,6 +122,14 @@ def test_quantized_linear_under_vmap_and_grad(backend):
         np.testing.assert_allclose(gradient[0], dense.sum(axis=0), atol=1e-5)
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_gradients_of_a_dense_linear(rows):
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal((size, 24), np.float32) for size in (rows, 5)]
+    gradients = jax.grad(lambda x, weight: (ops.linear(x, weight) ** 2).sum(), (0, 1))(*arrays)
+    references.assert_gradients(gradients, lambda x, weight: ((x @ weight.T) ** 2).sum(), arrays)
+
+
 def test_float32_is_not_tf32():
     assert (ops.linear(jnp.full((64, 64), 1 + 2**-12), jnp.ones((64, 64))) == 64.015625).all()
 
@@ -195,7 +203,7 @@ def test_experts_as_an_accelerator_runs_them(monkeypatch, gathered_bytes):
     assert relative_error(out, references.experts(x, *routing, gate_up, down)) < BAR["float32"]
 
 
-@pytest.mark.exhaustive_on_tpu
+@pytest.mark.exhaustive_if_interpreted
 def test_experts_under_vmap_and_grad(backend):
     x, (indices, weights), gate_up, down = expert_inputs((2, 5), 3)
     arrays = x, weights.astype(np.float32), gate_up, down

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,7 +7,7 @@ import pytest
 
 from gatework import ops
 from tests import references
-from tests.conftest import ON_HOPPER
+from tests.conftest import ON_HOPPER, further
 
 
 @pytest.mark.parametrize(
@@ -17,6 +19,7 @@ from tests.conftest import ON_HOPPER
         ((4, 512), 16, "float16", "sigmoid", {"expert_scale": True}),
         ((5, 64), 1, "float32", "softmax", {"bias": True, "expert_scale": True}),
         ((4099 if ON_HOPPER else 4, 96), 3, "bfloat16", "sigmoid", {}),
+        further((259, 8), 2, "float32", "softmax", {}),
     ],
 )
 def test_matches_float64(backend, shape, k, dtype, score, extras):
@@ -82,6 +85,18 @@ def test_vmap_and_gradient(backend):
         nudged = logits[row] + np.outer([1e-6, -1e-6], np.eye(6)[step])
         ends = references.route(nudged, 3, scale=2.0, expert_scale=gains[row])[1][:, 0]
         assert actual[row, step] == pytest.approx((ends[0] - ends[1]) / 2e-6, abs=1e-5)
+
+
+@pytest.mark.exhaustive_if_interpreted
+def test_gradients_with_a_bias(backend):
+    arrays = list(np.random.default_rng(2).standard_normal((3, 6), np.float32))
+
+    def loss(route, logits, bias, gains):
+        return (route(logits, 3, score="sigmoid", bias=bias, expert_scale=gains)[1] ** 2).sum()
+
+    route = functools.partial(ops.route, backend=backend)
+    gradients = jax.grad(functools.partial(loss, route), range(3))(*arrays)
+    references.assert_gradients(gradients, functools.partial(loss, references.route), arrays)
 
 
 @pytest.mark.parametrize(

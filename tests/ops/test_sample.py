@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gatework import ops
-from tests.conftest import ON_HOPPER
+from tests.conftest import ON_HOPPER, further
 from tests.references import allowed_tokens
 
 inf, nan = np.inf, np.nan
@@ -26,6 +26,7 @@ def assert_follows_rule(tokens, logits, top_k=0, **per_row):
         (6, 300, "bfloat16", 40),
         (2, 8200, "float16", 0),
         (3, 4000, "bfloat16", 7),
+        further(11, 40, "bfloat16", 0),
         pytest.param(64, 248320, "bfloat16", 50, marks=on_hopper),
         pytest.param(64, 49155, "float32", 1, marks=on_hopper),
         pytest.param(64, 248320, "float32", 0, marks=on_hopper),
@@ -112,6 +113,15 @@ def test_keys_under_vmap_and_traced_settings(backend):
     assert tokens[:3].tolist() == ops.sample(logits, keys, top_p=0.9, backend="xla")[:3].tolist()
     assert tokens[0] == tokens[2] != tokens[1]
     assert tokens[3] == -1
+
+
+@pytest.mark.exhaustive_if_interpreted
+def test_a_token_is_a_constant_under_grad(backend):
+    def chosen(logits, temperature):
+        return logits[ops.sample(logits, uniform=0.0, temperature=temperature, backend=backend)]
+
+    to_logits, to_temperature = jax.grad(chosen, (0, 1))(jnp.array([0.0, 3, 1]), 0.5)
+    assert (to_logits.tolist(), to_temperature) == ([0, 1, 0], 0)
 
 
 def test_one_key_draws_each_row_by_its_probability():
