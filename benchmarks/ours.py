@@ -1,58 +1,98 @@
 """Times gatework's kernels and its plain JAX forms. Prints one JSON record a line."""
 
 import json
-import statistics
+import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.mosaic.gpu import profiler
 
-from benchmarks.workloads import TOP_EXPERTS, WORKLOADS, Delta, Route
+from benchmarks.timing import timed
+from benchmarks.workloads import TOP_EXPERTS, Delta, Grouped, Linear, Route, Sample, chosen
 from gatework import ops
-
-REPEATS = 10
-
-
-def kernel_time(function, *arguments):
-    """The results, and the median over runs of the summed kernel time in microseconds."""
-    results, times = profiler.Cupti(finalize=False).measure(function, iterations=REPEATS)(
-        *arguments
-    )
-    return results, 1000 * statistics.median(times)
+from gatework.formats import Quantized
+from gatework.ops import backends
+from gatework.ops.tiles import for_kernel
 
 
 def copy_bandwidth():
     """Bytes read and written in a microsecond."""
     data = jax.random.normal(jax.random.key(0), (2**28,), jnp.float32)
-    return 2 * data.nbytes / kernel_time(jnp.negative, data)[1]
+    return 2 * data.nbytes / timed(jnp.negative, data)[1]
 
 
-def program(work, backend):
-    def delta(q, k, v, g, beta, state):
+# Each of these gives the results and the time, or None if the backend has no such form.
+
+
+def delta(work, backend, *inputs):
+    def call(q, k, v, g, beta, state):
         if work.length > 1:
             return ops.gated_delta(q, k, v, g, beta, initial_state=state, backend=backend)
         return ops.gated_delta_step(*(x[:, 0] for x in (q, k, v, g, beta)), state, backend=backend)
 
-    def route(logits, bias):
+    return timed(call, *inputs)
+
+
+def route(work, backend, *inputs):
+    def call(logits, bias):
         return ops.route(logits, TOP_EXPERTS, score="sigmoid", bias=bias, backend=backend)
 
-    def sample(logits, uniform):
+    return timed(call, *inputs)
+
+
+def sample(work, backend, *inputs):
+    def call(logits, uniform):
         cuts = {"top_k": work.top_k, "top_p": work.top_p}
         return (ops.sample(logits, uniform=uniform, backend=backend, **cuts),)
 
-    return {Delta: delta, Route: route}.get(type(work), sample)
+    return timed(call, *inputs)
+
+
+def linear(work, backend, x, *stored):
+    def call(x, weights):
+        return [ops.linear(x, weight, backend=backend) for weight in weights]
+
+    if work.format == "q8_0":
+        weight = Quantized.from_q8_0(*stored)
+    else:
+        weight = Quantized.from_mlx(*stored, bits=4, group_size=64)
+    results, time = timed(call, x, [jax.tree.map(jnp.copy, weight) for _ in range(work.copies)])
+    return results, time / work.copies
+
+
+def grouped(work, backend, x, weights, experts):
+    """As for the peer, putting the rows in order is not timed."""
+    if backend == "xla":
+        return None
+    tiles = for_kernel(backend, experts[:, None], x.dtype, weights)
+    call = backends.kernels(backend, "products").grouped
+    out, time = timed(call, x[tiles.tokens], weights, tiles.experts, tiles.used)
+    return [tiles.of_pairs(out)], time
+
+
+FORMS = {Delta: delta, Route: route, Sample: sample, Linear: linear, Grouped: grouped}
+
+
+def records(work, backends):
+    inputs = work.inputs()
+    for backend in backends:
+        if measured := FORMS[type(work)](work, backend, *jax.device_put(inputs)):
+            results, time = measured
+            yield {
+                "work": work.name,
+                "by": "xla" if backend == "xla" else "kernel",
+                "time": time,
+                "error": float(work.error(inputs, [np.asarray(x) for x in results])),
+                "bytes": work.bytes_moved(inputs),
+            }
 
 
 def main():
     print(json.dumps({"card": jax.devices()[0].device_kind, "bandwidth": copy_bandwidth()}))
-    for work in WORKLOADS:
-        inputs = work.inputs()
-        for backend in "gpu", "xla":
-            results, time = kernel_time(program(work, backend), *jax.device_put(inputs))
-            error = float(work.error(inputs, [np.asarray(x) for x in results]))
-            record = {"work": work.name, "by": backend, "time": time, "error": error}
-            print(json.dumps(record | {"bytes": work.bytes_moved(inputs)}), flush=True)
+    obstacles = {"gpu": backends.why_not_hopper(), "tpu": backends.why_not_tpu(), "xla": None}
+    for work in chosen(sys.argv[1:]):
+        for record in records(work, [name for name in obstacles if not obstacles[name]]):
+            print(json.dumps(record), flush=True)
 
 
 if __name__ == "__main__":

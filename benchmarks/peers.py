@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from benchmarks.workloads import TOP_EXPERTS, WORKLOADS, Delta, Route, Sample
+from benchmarks.workloads import TOP_EXPERTS, Delta, Grouped, Linear, Route, Sample, chosen
 
 REPEATS = 10
 
@@ -56,10 +56,20 @@ def flashinfer_sample(work, logits, uniform):
     return (sampling.top_p_sampling_from_probs(sampling.softmax(logits), work.top_p),)
 
 
+def cublas(work, x, *weights):
+    return [torch.nn.functional.linear(x, weight) for weight in weights]
+
+
+def grouped_mm(work, x, weights, ends):
+    return (torch._grouped_mm(x, weights.transpose(1, 2), offs=ends),)
+
+
 PEERS = {
     Delta: {"fla-core": fla},
     Route: {"torch": torch_route},
     Sample: {"torch": torch_sample, "flashinfer-python": flashinfer_sample},
+    Linear: {"torch": cublas},
+    Grouped: {"torch": grouped_mm},
 }
 
 
@@ -68,8 +78,18 @@ def on_gpu(array):
     return tensor.bfloat16() if array.dtype == ml_dtypes.bfloat16 else tensor
 
 
+def arguments_of(work, inputs):
+    if isinstance(work, Linear):
+        weight = on_gpu(work.dense(inputs)).bfloat16()
+        return on_gpu(inputs[0]), *(weight.clone() for _ in range(work.copies))
+    if isinstance(work, Grouped):
+        ends = np.bincount(inputs[2], minlength=work.shape[0]).cumsum()
+        return on_gpu(inputs[0]), on_gpu(inputs[1]), on_gpu(ends).int()
+    return map(on_gpu, inputs)
+
+
 def main():
-    for work in WORKLOADS:
+    for work in chosen(sys.argv[1:]):
         inputs = work.inputs()
         for package, peer in PEERS[type(work)].items():
             try:
@@ -77,7 +97,8 @@ def main():
             except importlib.metadata.PackageNotFoundError:
                 print(f"{package} is not installed: skipping it on {work.name}", file=sys.stderr)
                 continue
-            results, time = kernel_time(peer, work, *map(on_gpu, inputs))
+            results, time = kernel_time(peer, work, *arguments_of(work, inputs))
+            time /= getattr(work, "copies", 1)
             check = work.error_of_own_draw if peer is flashinfer_sample else work.error
             error = float(check(inputs, [x.float().cpu().numpy() for x in results]))
             print(

@@ -5,6 +5,7 @@ Nothing here imports JAX or PyTorch, so that both sides run the same work in sep
 
 import dataclasses
 
+import gguf
 import ml_dtypes
 import numpy as np
 
@@ -12,6 +13,7 @@ from tests import references
 
 VOCABULARY, EXPERTS, TOP_EXPERTS = 248320, 256, 8
 DELTA_HEADS = (16, 32, 128, 128)
+CHECKED_OUTPUTS = 256
 
 
 @dataclasses.dataclass
@@ -108,6 +110,83 @@ class Sample:
     tolerance = 0.0
 
 
+def bfloat16_normal(rng, *shape):
+    return rng.standard_normal(shape, np.float32).astype(ml_dtypes.bfloat16)
+
+
+@dataclasses.dataclass
+class Linear:
+    format: str
+    rows: int
+    width: int
+    outputs: int
+    copies = 8  # of the weight, taken in turn: together they are far larger than the L2 cache
+
+    @property
+    def name(self):
+        return f"{self.format} linear, {self.width} to {self.outputs}, rows {self.rows}"
+
+    def inputs(self):
+        """x, and the weight as a file holds it."""
+        rng = np.random.default_rng(0)
+        x = bfloat16_normal(rng, self.rows, self.width)
+        if self.format == "q8_0":
+            weight = rng.standard_normal((self.outputs, self.width), np.float32)
+            return x, gguf.quantize(weight, gguf.GGMLQuantizationType.Q8_0)
+        words = rng.integers(2**32, size=(self.outputs, self.width // 8), dtype=np.uint32)
+        scales = bfloat16_normal(rng, self.outputs, self.width // 64)
+        return x, words, scales, -8 * scales
+
+    def dense(self, inputs):
+        if self.format == "q8_0":
+            return gguf.dequantize(inputs[1], gguf.GGMLQuantizationType.Q8_0)
+        codes = inputs[1][..., None] >> np.arange(0, 32, 4, dtype=np.uint32) & 15
+        scales, biases = (x.astype(np.float32).repeat(64, axis=1) for x in inputs[2:])
+        return codes.reshape(self.outputs, -1).astype(np.float32) * scales + biases
+
+    def bytes_moved(self, inputs):
+        return sum(x.nbytes for x in inputs) + 2 * self.rows * self.outputs
+
+    def error(self, inputs, results):
+        """Relative error in norm, over outputs spread across the weight."""
+        some = slice(None, None, max(self.outputs // CHECKED_OUTPUTS - 1, 1))
+        exact = references.f64(inputs[0]) @ references.f64(self.dense(inputs)[some]).T
+        return references.relative_error(results[0][:, some], exact)
+
+    tolerance = 5e-3
+
+
+@dataclasses.dataclass
+class Grouped:
+    """Rows that are already sorted by expert, each times its expert's weight."""
+
+    rows: int
+    shape: tuple[int, int, int] = (EXPERTS, 1024, 2048)
+
+    @property
+    def name(self):
+        return "grouped product, {0} x ({2} to {1}), rows {3}".format(*self.shape, self.rows)
+
+    def inputs(self):
+        rng = np.random.default_rng(0)
+        experts = np.sort(rng.integers(self.shape[0], size=self.rows, dtype=np.int32))
+        weights = np.stack([bfloat16_normal(rng, *self.shape[1:]) for _ in range(self.shape[0])])
+        return bfloat16_normal(rng, self.rows, self.shape[2]), weights, experts
+
+    def bytes_moved(self, inputs):
+        x, weights, experts = inputs
+        return x.nbytes + len(set(experts)) * weights[0].nbytes + 2 * self.rows * self.shape[1]
+
+    def error(self, inputs, results):
+        """Relative error in norm, over rows spread across the experts."""
+        x, weights, experts = inputs
+        some = range(0, self.rows, max(self.rows // CHECKED_OUTPUTS, 1))
+        exact = [references.f64(weights[experts[n]]) @ references.f64(x[n]) for n in some]
+        return references.relative_error(results[0][list(some)], np.array(exact))
+
+    tolerance = 5e-3
+
+
 WORKLOADS = [
     Delta(1, 8192),
     Delta(4, 4096),
@@ -119,4 +198,16 @@ WORKLOADS = [
     Sample(64, 50),
     Sample(1, 0),
     Sample(64, 0),
+    *(
+        Linear(format, rows, *sizes)
+        for format in ("q8_0", "affine4")
+        for sizes in ((4096, 12288), (12288, 4096))
+        for rows in (1, 16, 2048)
+    ),
+    *map(Grouped, (8, 512, 65536)),
 ]
+
+
+def chosen(words):
+    """The workloads whose names hold one of these words, or all."""
+    return [work for work in WORKLOADS if not words or any(word in work.name for word in words)]

@@ -76,7 +76,7 @@ def _nvidia_card() -> str | None:
 
 def _cure(versions: dict[str, str]) -> str:
     if not versions.keys() & _CUDA_PLUGINS:
-        return "Install JAX's CUDA plugin: pip install 'gatework[cuda]'."
+        return f"Install JAX's CUDA plugin: pip install 'jax[cuda13]=={versions['jax']}'."
     for name in "JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES":
         if name in os.environ:
             return f"{name} is {os.environ[name]!r}; unset it."

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Int32
 
 from gatework import ops
@@ -13,6 +14,7 @@ from gatework.generation.sampling import Draws
 from gatework.layers import Cache, Decoder
 from gatework.layers.sharding import Split, on_mesh
 from gatework.ops.backends import Backend, default_device
+from gatework.ops.sample import in_sorting_order
 
 _CPU_PIECES, _ACCELERATOR_PIECES = (16, 64, 256), (64, 512, 4096)
 _TOKENS_IN_A_PIECE = 16384
@@ -45,13 +47,11 @@ def programs_for(structure: Any) -> Programs:
         model: Decoder, cache: Cache, last: Int32[Array, " B"], draws: Draws | None, top_k: int
     ) -> tuple[Int32[Array, " B"], Cache]:
         x, cache = model.advance(last[:, None], None, cache)
-        split, choose = (
-            Split(model.mesh, batch=len(x)),
-            functools.partial(_choose, model.backend, top_k),
+        split = Split(model.mesh, batch=len(x))
+        choose = split.map(
+            functools.partial(_choose, model.backend, top_k), ("batch",) * 3, "batch"
         )
-        tokens = split.map(choose, ("batch",) * 3, "batch")(
-            model.logits(x[:, 0]), cache.lengths, draws
-        )
+        tokens = choose(model.logits(x[:, 0]), cache.lengths, draws)
         return split.constrain(tokens, ""), cache  # every host reads every row
 
     return Programs(
@@ -67,15 +67,19 @@ def _choose(
     if draws is None:
         return ops.sample(logits, temperature=0, backend=backend)
     keys = jax.random.wrap_key_data(jnp.asarray(draws.keys), impl="threefry2x32")
-    return ops.sample(
-        logits,
-        jax.vmap(jax.random.fold_in)(keys, lengths),
+    sample = functools.partial(
+        ops.sample,
+        key=jax.vmap(jax.random.fold_in)(keys, lengths),
         temperature=draws.temperature,
-        top_k=top_k,
         top_p=draws.top_p,
         min_p=draws.min_p,
         backend=backend,
     )
+    if draws.top_k is None:
+        return sample(logits, top_k=top_k)
+    values, tokens = lax.top_k(in_sorting_order(logits), top_k)
+    places = sample(jnp.where(jnp.arange(top_k) < draws.top_k[:, None], values, -jnp.inf))
+    return jnp.where(places < 0, -1, jnp.take_along_axis(tokens, places[:, None], axis=1)[:, 0])
 
 
 def capacity_for(batch: int, length: int, context: int) -> int:

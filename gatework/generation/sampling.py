@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
-from jaxtyping import Float, UInt32
+from jaxtyping import Float, Int32, UInt32
 
 from gatework.layers import Decoder
 from gatework.ops import checks
 from gatework.ops.sample import check_setting
 
 _NOT_APPLIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1}
+# The values that published checkpoints ask for each get the fastest decode step, of their own.
+_USUAL_TOP_K = (0, 20, 40, 50, 64)
+# Any other is traced, and cuts this many best tokens or the whole row, so programs stay few.
+_CANDIDATES = 256
 
 
 class Options(TypedDict, total=False):
@@ -33,10 +37,11 @@ class Draws(NamedTuple):
     temperature: Float[np.ndarray, " B"]
     top_p: Float[np.ndarray, " B"]
     min_p: Float[np.ndarray, " B"]
+    top_k: Int32[np.ndarray, " B"] | None
 
 
 def resolve(op: str, model: Decoder, batch: int, options: Options) -> tuple[Draws | None, int]:
-    """The traced settings, which are None for greedy decoding, and top_k."""
+    """The traced settings, which are None for greedy decoding, and the most tokens to keep."""
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(
             f"{op}: unknown keyword {min(unknown)!r}; see {list(Options.__annotations__)}."
@@ -58,9 +63,17 @@ def resolve(op: str, model: Decoder, batch: int, options: Options) -> tuple[Draw
             checks.shape(op, name, values, (batch,), "one value, or one for each prompt")
         return np.full(batch, values)
 
-    draws = Draws(_keys(op, given.get("seed"), batch), *map(per_row, Draws._fields[1:]))
+    keys = _keys(op, given.get("seed"), batch)
+    draws = Draws(keys, per_row("temperature"), per_row("top_p"), per_row("min_p"), None)
     top_k = checks.count(op, "top_k", settings["top_k"], minimum=0)
-    return (draws, top_k) if draws.temperature.any() else (None, 0)
+    if not draws.temperature.any():
+        return None, 0
+    if top_k >= model.vocabulary:
+        return draws, 0
+    if top_k in _USUAL_TOP_K:
+        return draws, top_k
+    most = min(_CANDIDATES, model.vocabulary) if top_k <= _CANDIDATES else model.vocabulary
+    return draws._replace(top_k=np.full(batch, top_k, np.int32)), most
 
 
 def _keys(op: str, seed: Any, batch: int) -> UInt32[np.ndarray, "B 2"]:

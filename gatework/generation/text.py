@@ -8,7 +8,7 @@ from typing import Any, Literal, Unpack
 from gatework.generation.sampling import Options
 from gatework.generation.tokens import Decoding, end_tokens
 from gatework.generation.transcript import Transcript
-from gatework.layers import Decoder
+from gatework.layers.decoder import Decoder, require_model
 
 type Prompt = str | Sequence[Mapping[str, Any]]
 type Stops = str | Iterable[str] | None
@@ -47,8 +47,14 @@ class TextDecoding:
         chat_options: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> None:
+        require_model(op, model)
         if tokenizer is None:
             raise ValueError(f"{op}: tokenizer is None. Pass one, or use generate_tokens with ids.")
+        if not hasattr(tokenizer, "eos_token_id"):
+            raise TypeError(
+                f"{op}: tokenizer is a {type(tokenizer).__name__}, not a transformers one. "
+                f"Call {op}(model, tokenizer, prompt)."
+            )
         stops = [stop] if isinstance(stop, str) else list(stop or ())
         if not all(isinstance(text, str) and text for text in stops):
             raise ValueError(f"{op}: stop={stop!r} must hold strings that are not empty.")

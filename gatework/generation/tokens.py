@@ -1,5 +1,6 @@
 """Generation from ids to ids."""
 
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Unpack
 
@@ -9,19 +10,25 @@ from jax.experimental import multihost_utils
 
 from gatework.generation import disk_cache, sampling
 from gatework.generation.programs import capacity_for, pieces, programs_for
-from gatework.layers import Decoder
+from gatework.layers.decoder import Decoder, require_model
 from gatework.layers.sharding import Split
 from gatework.ops import checks
 from gatework.ops.backends import check_runnable
 
 _DEFAULT_NEW_TOKENS = 256
+# Threads take turns, a token at a time. XLA's CUDA graphs have failed when two launched at once,
+# and the devices of a mesh must all get their programs in one order.
+_LAUNCHING = threading.Lock()
 
 
 class Decoding:
     """A checked request. Iterating gives (row, token), until every row is in `finished`."""
 
     def __init__(self, op: str, model: Decoder, prompts: Any, options: sampling.Options) -> None:
+        require_model(op, model)
         check_runnable(op, model.backend, ())
+        if not isinstance(prompts, Iterable):
+            raise TypeError(f"{op}: prompts={prompts!r} must be a list of lists of ids.")
         self.op, self.model = op, model
         self.prompts = [self._checked(index, prompt) for index, prompt in enumerate(prompts)]
         self.draws, self.top_k = sampling.resolve(op, model, max(len(self.prompts), 1), options)
@@ -32,7 +39,12 @@ class Decoding:
     def __iter__(self) -> Iterator[tuple[int, int]]:
         if not self.steps or not self.prompts:
             return
-        for tokens in self._run():
+        steps = self._run()
+        while True:
+            with _LAUNCHING:
+                tokens = next(steps, None)
+            if tokens is None:
+                return
             for row, token in enumerate(tokens):
                 if row in self.finished:
                     continue

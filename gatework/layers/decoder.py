@@ -23,6 +23,8 @@ from gatework.layers.sharding import Split, for_caller, on_mesh
 from gatework.ops import checks
 from gatework.ops.backends import Backend, check_runnable
 
+_FOREIGN_CACHE = "extend: cache must come from init_cache or extend of this model, in this dtype."
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -120,13 +122,14 @@ class Decoder(nnx.Module):
         """Tokens and mask as arrays, or an error that says what is wrong with them."""
         check_runnable(op, self.backend, (tokens, mask, self.norm))
         if not checks.is_traced(tokens):
-            tokens = np.asarray(tokens)  # before a cast to int32 can wrap an id
+            tokens = _rectangular(op, "tokens", tokens)  # before a cast to int32 can wrap an id
             if tokens.dtype.kind == "U":
                 raise TypeError(f"{op}: tokens is text; pass ids, as [tokenizer.encode(text)].")
         ids = checks.integers(op, "tokens", tokens)
         if ids.ndim != 2 or ids.size == 0:
             raise ValueError(f"{op}: tokens has shape {ids.shape}; expected [B, T], not empty.")
         if mask is not None:
+            mask = mask if checks.is_traced(mask) else _rectangular(op, "mask", mask)
             mask = checks.booleans(op, "mask", mask)
             checks.shape(op, "mask", mask, ids.shape, "the shape of tokens")
         if not checks.is_traced(mask):
@@ -146,8 +149,8 @@ class Decoder(nnx.Module):
         return f"{what} is past the model's context of {self.context} (max_position_embeddings)."
 
     def _check_cache(self, cache: Cache, batch: int) -> None:
-        if not isinstance(cache, Cache) or len(cache.layers) != len(self.layers):
-            raise TypeError("extend: cache must come from this model's init_cache or extend.")
+        if not isinstance(cache, Cache):
+            raise TypeError(_FOREIGN_CACHE)
         checks.shape("extend", "cache.lengths", cache.lengths, (batch,), "the batch of tokens")
 
     def advance(
@@ -200,6 +203,22 @@ class Decoder(nnx.Module):
         return Run(0, None, None, self.precision, self.backend, tap).site("logits", logits)
 
 
+def require_model(op: str, model: object, name: str = "model") -> None:
+    if not isinstance(model, Decoder):
+        raise TypeError(
+            f"{op}: {name} is a {type(model).__name__}; pass a model, such as gw.load(...)[0]."
+        )
+
+
+def _rectangular(op: str, name: str, rows: Any) -> np.ndarray:
+    try:
+        return np.asarray(rows)
+    except ValueError:
+        raise ValueError(
+            f"{op}: the rows of {name} differ in length. Pad them, with mask false on the padding."
+        ) from None
+
+
 def _run_layer(
     run: Run, layer: Any, x: Array, cache: Any, shared: dict[str, Any], extras: tuple[Array, ...]
 ) -> tuple[Array, Any, dict[str, Any]]:
@@ -243,6 +262,9 @@ def _continue(
     last_only: bool,
     check: bool,
 ) -> tuple[Array, Cache]:
+    own = jax.eval_shape(lambda: _empty_cache(model, len(tokens), cache.max_length))
+    if _layout(cache) != _layout(own):
+        raise TypeError(_FOREIGN_CACHE)
     packing = Packing.of(mask)
     x, cache = model.advance(packing.pack(tokens), packing.counts, cache)
     if not last_only:
@@ -258,6 +280,11 @@ def _continue(
         lengths = lax.cond((lengths > limit).any(), report, lambda lengths: lengths, lengths)
     x = jnp.where((lengths > limit)[:, None, None], jnp.nan, x)
     return model.logits(x), dataclasses.replace(cache, lengths=lengths)
+
+
+def _layout(cache: Cache) -> tuple[Any, list[Any]]:
+    leaves, structure = jax.tree.flatten(cache.layers)
+    return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
 def _require_room(limit: int, lengths: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import AbstractMesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from gatework.layers.decoder import Decoder
+from gatework.layers.decoder import Decoder, require_model
 from gatework.layers.padding import Packing
 from gatework.layers.sharding import for_caller, on_mesh
 from gatework.ops import Routing
@@ -27,15 +27,8 @@ def log_probs(
 
     It is 0 where that token is masked, or is its row's first. All logits never exist at once.
     """
-    return _log_probs(model, *_checked("log_probs", model, tokens, mask))
-
-
-def _checked(op: str, model: Decoder, tokens: Any, mask: Any) -> tuple[Array, Array | None]:
-    if not isinstance(model, Decoder):
-        raise TypeError(
-            f"{op}: model is a {type(model).__name__}; pass a model, such as gw.load(...)[0]."
-        )
-    return model.checked(op, tokens, mask)
+    require_model("log_probs", model)
+    return _log_probs(model, *model.checked("log_probs", tokens, mask))
 
 
 @jax.jit
@@ -75,7 +68,8 @@ def capture(
         patch: maps globs to functions that replace a site's value. What is captured at a patched
             site is the replacement.
     """
-    inputs = _checked("capture", model, tokens, mask)
+    require_model("capture", model)
+    inputs = model.checked("capture", tokens, mask)
     globs = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
     if not all(isinstance(glob, str) for glob in globs):
         raise TypeError(f"capture: names={names!r} must be globs, such as '*.ffn', or [] for none.")

@@ -11,7 +11,7 @@ from jaxtyping import ArrayLike, DTypeLike
 from gatework.formats import Precision, Quantized
 from gatework.formats.schemes import quantize_array, scheme
 from gatework.layers.basic import Matrix
-from gatework.layers.decoder import Decoder
+from gatework.layers.decoder import Decoder, require_model
 from gatework.layers.filling import Filling
 from gatework.layers.quantizing import Formats
 from gatework.layers.weights import named_modules
@@ -33,6 +33,7 @@ def replace(
     Args:
         remat: a gradient keeps only each layer's input, and computes the layer again.
     """
+    require_model("replace", model)
     model = jax.tree.map(lambda weight: weight, model)
     configure(model, precision, backend)
     if remat is not None:
@@ -65,6 +66,8 @@ def quantize(array_or_model: Any, format: Any, *, group_size: int | None = None)
     """
     if isinstance(array_or_model, Quantized):
         raise TypeError("quantize: the array is quantized already; pass its dequantize().")
+    if isinstance(array_or_model, tuple | str):
+        require_model("quantize", array_or_model, "array_or_model")
     if not isinstance(array_or_model, Decoder):
         return quantize_array(array_or_model, scheme(format, group_size))
     if format is None:

@@ -22,12 +22,11 @@ from gatework.ops.linear import (
     tpu_limit,
 )
 from gatework.ops.route import Routing
+from gatework.ops.tiles import Chosen, by_expert, for_kernel, tiling
 
 type Activation = Callable[[Array, Array], Array]
-# The expert of each (token, expert) pair. A pair that is absent has the number of experts.
-type Chosen = Int32[Array, "tokens k"]
 
-_FEW_PAIRS, _LARGEST_TILE, _SHAPELESS_TILE = 64, 512, 16
+_FEW_PAIRS, _LARGEST_TILE = 64, 512
 # An accelerator takes many tiles at once, each with a gathered copy of its expert.
 _GATHERED_BYTES = 2**28
 
@@ -35,18 +34,6 @@ _GATHERED_BYTES = 2**28
 class _Settings(NamedTuple):
     activation: Activation
     shard: bool  # whether an index out of range names an expert on another device
-
-
-class _Tiles(NamedTuple):
-    """Pairs sorted into tiles of rows that share an expert."""
-
-    tokens: Int32[Array, " rows"]  # an empty row reads token 0
-    slots: Int32[Array, " pairs"]  # each pair's row; past the last for an absent pair
-    experts: Int32[Array, " tiles"]
-    used: Int32[Array, ""]  # the tiles from here on are empty
-
-    def of_pairs(self, rows: Float[Array, "rows D"]) -> Float[Array, "pairs D"]:
-        return rows.at[self.slots].get(mode="clip").astype(jnp.float32)
 
 
 def experts(
@@ -124,12 +111,12 @@ def _xla(
 
 @with_gradient_of(_xla)
 def _gpu(settings: _Settings, *arrays: Any) -> Array:
-    return _weighted_sum(_in_gpu_tiles, settings, *arrays)
+    return _weighted_sum(functools.partial(_through_kernel, "gpu"), settings, *arrays)
 
 
 @with_gradient_of(_xla)
 def _tpu(settings: _Settings, *arrays: Any) -> Array:
-    return _weighted_sum(_in_tpu_tiles, settings, *arrays)
+    return _weighted_sum(functools.partial(_through_kernel, "tpu"), settings, *arrays)
 
 
 def _weighted_sum(run: Callable[..., Array], settings: _Settings, *arrays: Any) -> Array:
@@ -169,7 +156,7 @@ def _in_tiles(
 ) -> Float[Array, "pairs D"]:
     """For many tokens: a loop over tiles."""
     count, width = down.shape[:2]
-    tile_rows, most_tiles = _tiling(chosen.size, count, 1, _LARGEST_TILE)
+    tile_rows, most_tiles = tiling(chosen.size, count, 1, _LARGEST_TILE)
 
     def run_tile(inputs: Float[Array, "rows D"], expert: Int32[Array, ""]) -> Array:
         gate, up = jnp.split(product(rows.dtype, inputs, gate_up[expert]), 2, axis=-1)
@@ -177,7 +164,7 @@ def _in_tiles(
 
     def run(steps: Any) -> Array:
         at_once = 1 if steps == most_tiles else -(-most_tiles // steps)
-        tiles = _group_by_expert(chosen, count, steps * at_once, tile_rows)
+        tiles = by_expert(chosen, count, steps * at_once, tile_rows)
         shape = (steps,) if at_once == 1 else (steps, at_once)
         # The gradient would otherwise keep a copy of an expert for every tile.
         run_step = _recomputed(run_tile if at_once == 1 else jax.vmap(run_tile))
@@ -213,62 +200,11 @@ def _only_if(
     return _recomputed(lambda *x: lax.cond(needed, run, lambda same, _: same, *x))(inputs, experts)
 
 
-def _in_gpu_tiles(
-    settings: _Settings, rows: Array, chosen: Chosen, gate_up: Weight, down: Weight
-) -> Float[Array, "pairs D"]:
-    sizes, count = kernels("gpu", "product_tiling"), down.shape[0]
-    if chosen.size <= count // 4:  # few pairs share an expert, and sorting takes several kernels
-        tiles = _tile_for_each_pair(chosen, count, sizes.FEWEST_ROWS)
-    else:
-        largest = min(sizes.most_rows(rows.dtype, weight) for weight in (gate_up, down))
-        tile_rows, most_tiles = _tiling(chosen.size, count, sizes.FEWEST_ROWS, largest)
-        tiles = _group_by_expert(chosen, count, most_tiles, tile_rows)
-    return _through_kernel("gpu", settings, rows, tiles, gate_up, down)
-
-
-def _in_tpu_tiles(
-    settings: _Settings, rows: Array, chosen: Chosen, gate_up: Weight, down: Weight
-) -> Float[Array, "pairs D"]:
-    products = kernels("tpu", "products")
-    count, largest = down.shape[0], products.most_rows(max(down.shape[1:]), rows.dtype)
-    tile_rows, most_tiles = _tiling(chosen.size, count, products.FEWEST_ROWS, largest)
-    tiles = _group_by_expert(chosen, count, most_tiles, tile_rows)
-    return _through_kernel("tpu", settings, rows, tiles, gate_up, down)
-
-
 def _through_kernel(
-    backend: str, settings: _Settings, rows: Array, tiles: _Tiles, gate_up: Weight, down: Weight
+    backend: str, settings: _Settings, rows: Array, chosen: Chosen, gate_up: Weight, down: Weight
 ) -> Float[Array, "pairs D"]:
     grouped = kernels(backend, "products").grouped
+    tiles = for_kernel(backend, chosen, rows.dtype, gate_up, down)
     both = grouped(rows[tiles.tokens], gate_up, tiles.experts, tiles.used)
     hidden = settings.activation(*jnp.split(both, 2, axis=-1)).astype(rows.dtype)
     return tiles.of_pairs(grouped(hidden, down, tiles.experts, tiles.used))
-
-
-def _tiling(pairs: int, count: int, smallest: int, largest: int) -> tuple[int, int]:
-    """The rows in a tile, and the most tiles that any routing can fill."""
-    if is_symbolic_dim(pairs):
-        return _SHAPELESS_TILE, pairs // _SHAPELESS_TILE + jax.core.min_dim(count, pairs)
-    # Half-empty tiles cost arithmetic and small ones cost weight reads: the mean load suits both.
-    tile_rows = max(min(2 ** (pairs // count).bit_length() // 2, largest), smallest)
-    return tile_rows, (pairs + min(count, pairs) * (tile_rows - 1)) // tile_rows
-
-
-def _tile_for_each_pair(chosen: Chosen, count: int, tile_rows: int) -> _Tiles:
-    rows = jnp.arange(chosen.size * tile_rows, dtype=jnp.int32)
-    tokens, experts = rows // (tile_rows * chosen.shape[1]), jnp.minimum(chosen.ravel(), count - 1)
-    return _Tiles(tokens, rows[::tile_rows], experts.astype(jnp.int32), jnp.int32(chosen.size))
-
-
-def _group_by_expert(chosen: Chosen, count: int, tiles: int, tile_rows: int) -> _Tiles:
-    flat, pairs = chosen.ravel(), jnp.arange(chosen.size, dtype=jnp.int32)
-    order, sizes = jnp.argsort(flat), jnp.bincount(flat, length=count)
-    padded = -(-sizes // tile_rows) * tile_rows
-    padding_before = jnp.cumsum(padded - sizes) - (padded - sizes)
-    in_order = pairs + padding_before.at[flat[order]].get(mode="fill", fill_value=tiles * tile_rows)
-    slots = jnp.zeros_like(flat).at[order].set(in_order.astype(jnp.int32), unique_indices=True)
-    tokens = jnp.zeros_like(flat, shape=tiles * tile_rows)
-    tokens = tokens.at[slots].set(pairs // chosen.shape[1], mode="drop")
-    ends = jnp.cumsum(padded // tile_rows, dtype=jnp.int32)
-    experts = jnp.searchsorted(ends, jnp.arange(tiles), "right", method="compare_all")
-    return _Tiles(tokens, slots, jnp.minimum(experts, count - 1).astype(jnp.int32), ends[-1])

@@ -164,9 +164,14 @@ def _in_range(values: tuple[Array, ...]) -> Array:
     return valid
 
 
-def _xla(settings: _Settings, logits: Array, labels: Array | None, *values: Array) -> Array:
+def in_sorting_order(logits: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Values that `lax.top_k` ranks by our rule. It would put NaN first, and -0 below 0."""
     x = logits.astype(jnp.float32)
-    x = jnp.where(jnp.isnan(x), -jnp.inf, jnp.where(x == 0, 0.0, x))  # top_k puts -0 below 0
+    return jnp.where(jnp.isnan(x), -jnp.inf, jnp.where(x == 0, 0.0, x))
+
+
+def _xla(settings: _Settings, logits: Array, labels: Array | None, *values: Array) -> Array:
+    x = in_sorting_order(logits)
     if settings.greedy:
         place = x.argmax(axis=-1)
     else:

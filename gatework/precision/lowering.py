@@ -14,7 +14,7 @@ from gatework.formats.floats import FormatLike
 from gatework.formats.schemes import FORMATS, Scheme, quantize_array
 from gatework.layers import Decoder, quantizing, replace
 from gatework.precision.reports import progress
-from gatework.precision.walking import experiment, require_model
+from gatework.precision.walking import experiment, require_local_model
 
 type WeightFormat = FormatLike | tuple[str, int]
 type Globs = str | Iterable[str]
@@ -28,7 +28,7 @@ def round_weights(model: Decoder, format: WeightFormat, names: Globs = "*") -> D
         format: one that `round_to` takes, or one that `gw.quantize` takes.
         names: globs over the paths of the matrices to round. Routers get no special care.
     """
-    require_model("round_weights", "model", model)
+    require_local_model("round_weights", "model", model)
     model = replace(model)
     weights = dense_matrices("round_weights", model, names)
     lowerers = lowerers_for("round_weights", model, format, weights)

@@ -18,7 +18,7 @@ from gatework.ops import checks
 from gatework.precision.lowering import dense_matrices, lowerers_for
 from gatework.precision.reports import Report, Table, panels, progress
 from gatework.precision.scanning import Sensitivity, plot_by_layer
-from gatework.precision.walking import experiment, require_model
+from gatework.precision.walking import experiment, require_local_model
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,7 +29,7 @@ _SAMPLED_VALUES = 2**16
 
 def nbytes(model: Decoder) -> int:
     """The size of all of a model's weights."""
-    require_model("nbytes", "model", model)
+    require_local_model("nbytes", "model", model)
     return sum(leaf.nbytes for leaf in jax.tree.leaves(model))
 
 
@@ -91,7 +91,7 @@ def plan(
     Args:
         formats: the candidates besides staying dense, as names or (name, group size) pairs.
     """
-    require_model("plan", "model", model)
+    require_local_model("plan", "model", model)
     if not isinstance(scan, Sensitivity) or scan.of != "weights":
         raise TypeError("plan: scan must come from sensitivity(model, tokens, format) on weights.")
     checks.within("plan", "max_bytes", max_bytes, lambda x: (x >= 1) & (x < np.inf), "1 or more")

@@ -19,7 +19,7 @@ from jaxtyping import Array, Bool, DTypeLike, Float, Int, Int32
 
 from gatework.formats import Precision, round_to
 from gatework.formats.rounding import narrow
-from gatework.layers import Decoder
+from gatework.layers import Decoder, decoder
 from gatework.layers.feed_forward import Mixture
 from gatework.layers.run import Run
 from gatework.ops import Routing, checks
@@ -57,7 +57,7 @@ def batch_of(op: str, tokens: Any, mask: Any, **models: Decoder) -> Batch:
     """Checks the models, and the tokens against each."""
     mask = jax.device_get(mask)
     for name, model in models.items():
-        require_model(op, name, model)
+        require_local_model(op, name, model)
         ids, known = model.checked(op, tokens, mask)
     unmasked = np.ones(ids.shape, bool) if known is None else np.asarray(known)
     if not unmasked.any():
@@ -69,11 +69,8 @@ def batch_of(op: str, tokens: Any, mask: Any, **models: Decoder) -> Batch:
     return Batch(packed, None if real.all() else counts, real, *np.nonzero(unmasked))
 
 
-def require_model(op: str, name: str, model: object) -> None:
-    if not isinstance(model, Decoder):
-        raise TypeError(
-            f"{op}: {name} is a {type(model).__name__}; pass a model, such as gw.load(...)[0]."
-        )
+def require_local_model(op: str, name: str, model: Decoder) -> None:
+    decoder.require_model(op, model, name)
     if model.mesh is not None and model.mesh.is_multi_process:
         raise ValueError(f"{op}: {name} spans several processes; load it on one host's devices.")
 

@@ -1,3 +1,6 @@
+import contextlib
+
+import jax
 import numpy as np
 import pytest
 import tokenizers
@@ -6,6 +9,19 @@ from gatework.generation import tokens as engine
 from tests.checkpoints import config_of, tensors_of, write
 
 BOS, EOS = 256, 257
+
+
+@contextlib.contextmanager
+def counting_compiles():
+    compiles = []
+
+    def listen(event, duration, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            compiles.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield compiles
+    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.fixture(scope="module")

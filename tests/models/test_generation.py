@@ -1,4 +1,3 @@
-import contextlib
 import json
 import os
 import subprocess
@@ -11,25 +10,12 @@ import pytest
 import gatework as gw
 from gatework.models.config import Config
 from tests.checkpoints import config_of, expected, model_of, tensors_of, write
-from tests.models.conftest import BOS, EOS
+from tests.models.conftest import BOS, EOS, counting_compiles
 
 
 @pytest.fixture(scope="module")
 def model():
     return gw.from_config(gw.models.PRESETS["tiny-llama"] | {"vocab_size": 258}, dtype="float32")
-
-
-@contextlib.contextmanager
-def counting_compiles():
-    compiles = []
-
-    def listen(event, duration, **_):
-        if event == "/jax/core/compile/backend_compile_duration":
-            compiles.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield compiles
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_e_multimodal", "lfm2_moe"])
@@ -68,6 +54,19 @@ def test_seeds_do_not_depend_on_batch_position(model):
     )
     assert first != other and len(set(first)) > 4
     assert len({tuple(row) for row in rows([[1, 2, 3]] * 3, 7)}) == 3
+
+
+@pytest.mark.parametrize("top_k", [1, 7, 257])
+def test_any_top_k_draws_by_the_rule(model, top_k):
+    """At this temperature the tokens that are kept are equally likely."""
+    settings = {"temperature": 1e9, "top_k": top_k, "seed": 0}
+    drawn = gw.generate_tokens(model, [[3]] * 64, max_new_tokens=1, **settings)
+    logits = np.asarray(model([[3]]))[0, 0]
+    ranks = np.argsort(np.argsort(-logits))[np.ravel(drawn)]
+    every = gw.generate_tokens(model, [[3]] * 64, max_new_tokens=1, **settings | {"top_k": 0})
+    shares = np.argsort(np.argsort(-logits))[np.ravel(every)] + np.array([[0], [1]])
+    least, most = shares * top_k // 258  # the same draws, over the whole row, bound the ranks
+    assert ((least <= ranks) & (ranks <= most)).all() and ranks.max() < top_k
 
 
 def test_sampling_defaults_come_from_the_checkpoint(tmp_path):

@@ -89,6 +89,14 @@ def test_quantized_weights_adapters_and_settings_come_back_from_many_batches(tmp
     assert tokenizer.apply_chat_template(CHAT) == small_tokenizer().apply_chat_template(CHAT)
 
 
+def test_every_way_to_name_a_format_is_saved(tmp_path):
+    sites = {"embed": "mxfp4", "logits": "float8_e4m3fn", "*.ffn": (5, 2)}
+    precision = gw.Precision(kv_cache="nvfp4", router=jnp.bfloat16, sites=sites)
+    gw.save(tmp_path, gw.replace(model_of("llama"), precision=precision))
+    saved = gw.load(tmp_path)[0].precision
+    assert saved == gw.Precision(kv_cache="nvfp4", router="bfloat16", sites=sites)
+
+
 def test_stand_ins_of_every_shape(tmp_path):
     model, options = gw.replace(model_of("llama_biased")), {"rngs": nnx.Rngs(1)}
     ffn, inner = model.layers[0].ffn, nnx.LoRA(32, 2, 67, base_module=model.head, **options)

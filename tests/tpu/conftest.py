@@ -40,9 +40,5 @@ def quick_compiles(monkeypatch):
     jax.config.update("jax_disable_most_optimizations", False)
 
 
-def placed(tree, sharding):
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
-
-
 def kernel_count(program):
     return program.as_text().count('custom_call_target="tpu_custom_call"')

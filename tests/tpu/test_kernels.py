@@ -10,8 +10,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from gatework import graphs, ops
 from gatework.formats.schemes import quantize_array, scheme
 from gatework.ops.attention import attention
+from tests.compiling import placed
 from tests.ops.test_backends import delta, spec
-from tests.tpu.conftest import devices_of, kernel_count, one_chip, placed
+from tests.tpu.conftest import devices_of, kernel_count, one_chip
 
 pytestmark = pytest.mark.tpu_compiler
 

@@ -2,18 +2,13 @@
 
 import re
 
-import jax
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 import gatework as gw
-from gatework.generation import sampling
-from gatework.generation.programs import programs_for
-from gatework.layers.filling import sharding_of
-from gatework.layers.weights import named_weights
-from tests.ops.test_backends import spec
-from tests.tpu.conftest import devices_of, one_chip, placed
+from tests.compiling import compile_generation, peak_bytes
+from tests.tpu.conftest import devices_of, one_chip
 
 pytestmark = pytest.mark.tpu_compiler
 
@@ -35,30 +30,6 @@ def mesh_of(chip, **sizes):
     return Mesh(np.reshape(devices_of(chip), list(sizes.values())), tuple(sizes))
 
 
-def compile_generation(config, chip, mesh=None, batch=1, piece=64, capacity=1024, **options):
-    """The prefill and the decode step that `generate_tokens` would run."""
-    model = jax.eval_shape(lambda: gw.from_config(config, mesh=mesh, **options))
-    whole = one_chip(chip)
-    if mesh:
-        whole = NamedSharding(model.mesh, PartitionSpec())
-    for path, weight in named_weights(model):
-        value = weight.get_value()
-        weight.set_value(placed(value, sharding_of(model, path, value) or whole))
-    weights, structure = jax.tree.flatten(model)
-    programs = programs_for(structure)
-    start = programs.start.lower(weights, batch, capacity)
-    layout = (
-        start.compile().output_shardings if mesh else jax.tree.map(lambda _: whole, start.out_info)
-    )
-    cache = jax.tree.map(placed, start.out_info, layout)
-    draws, top_k = sampling.resolve("test", model, batch, {"top_k": 50, "top_p": 0.9})
-    tokens, last = spec(batch, piece, dtype="int32"), spec(batch, dtype="int32")
-    return (
-        programs.prefill.lower(weights, cache, *placed((tokens, last), whole)).compile(),
-        programs.decode.lower(weights, cache, *placed((last, draws), whole), top_k).compile(),
-    )
-
-
 def ops_with_kernels(programs):
     text = "".join(program.as_text() for program in programs)
     return set(re.findall(r'jit\((\w+)\.tpu\.[^"]*/pallas_call"', text))
@@ -71,24 +42,22 @@ def test_every_family(preset, chip):
     if "layer_types" in config and "gemma" not in preset:
         config = config | {"num_hidden_layers": 3}
         config["layer_types"] = ["full_attention", *config["layer_types"]]
-    programs = compile_generation(config, chip)
+    programs = compile_generation(config, one_chip(chip))
     assert ops_with_kernels(programs) == {"attention", "sample"} | KERNELS[preset]
 
 
 def test_quantized_on_a_mesh():
     mesh = mesh_of("v6e", data=2, model=2)
-    programs = compile_generation("tiny-gemma4", "v6e", mesh, batch=2, quantize="q8_0")
+    programs = compile_generation("tiny-gemma4", None, mesh, batch=2, quantize="q8_0")
     assert ops_with_kernels(programs) == {"attention", "sample", "linear"} | EXPERTS
 
 
 def test_qwen_35b_fits_four_v6e_chips():
     mesh = mesh_of("v6e", model=2, expert=2)
-    programs = compile_generation("qwen3.5-35b-a3b", "v6e", mesh, piece=4096, capacity=32768)
+    programs = compile_generation("qwen3.5-35b-a3b", None, mesh, piece=4096, capacity=32768)
     assert ops_with_kernels(programs) == {"attention", "sample"} | EXPERTS | DELTA
     for program in programs:
         memory = program.memory_analysis()
         # Each chip holds about a quarter of 35 billion bfloat16 weights.
         assert memory.argument_size_in_bytes == pytest.approx(35e9 * 2 / 4, rel=0.05)
-        results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-        working = memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
-        assert memory.argument_size_in_bytes + results + working < V6E_BYTES
+        assert peak_bytes(program) < V6E_BYTES

@@ -66,7 +66,7 @@ def precision_entries(precision: Precision) -> dict[str, Any]:
     def named(format: Any) -> Any:
         if isinstance(format, tuple | list):
             return list(map(int, format))
-        return None if format is None else np.dtype(format).name
+        return format if format is None or isinstance(format, str) else np.dtype(format).name
 
     return {
         "rounding": precision.rounding,

@@ -7,6 +7,7 @@ share a key head become rows of one head, so each key is read once for them all.
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -53,11 +54,8 @@ def attention(
     window: int | None,
 ) -> Float[Array, "B T H D"]:
     (batch, length, heads, size), key_heads = q.shape, k.shape[2]
-    group, dtype, (queries, keys) = (
-        heads // key_heads,
-        operand_dtype(q.dtype, k.dtype),
-        _blocks(q, k),
-    )
+    group, dtype = heads // key_heads, operand_dtype(q.dtype, k.dtype)
+    queries, keys = _blocks(q, k)
 
     def end_to_end(x: Float[Array, "B rows Hk D"], block: int) -> Float[Array, "Hk all D"]:
         return jnp.moveaxis(pad_to_multiple(x.astype(dtype), 1, block), 2, 0).reshape(
@@ -82,7 +80,7 @@ def attention(
         interpret=False,
     )
     with jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default"):
-        out = kernel(end_to_end(rows, queries), end_to_end(k, keys), end_to_end(v, keys))
+        out: Any = kernel(end_to_end(rows, queries), end_to_end(k, keys), end_to_end(v, keys))
     out = out.reshape(key_heads, batch, -1, size)[:, :, : length * group]
     out = jnp.moveaxis(out.reshape(key_heads, batch, length, group, size), 0, 2)
     return out.reshape(q.shape).astype(q.dtype)
@@ -102,7 +100,7 @@ def _table(
         # A skipped visit names the block before it, and so fetches nothing.
         data_next=(row_start + jnp.minimum(visited, last)).reshape(1, -1, width),
         block_mask=(visited <= last).astype(jnp.int32).reshape(1, -1, width),
-        q_sequence=(row_start * keys + places).ravel(),
+        q_sequence=(row_start * keys + places).ravel(),  # type: ignore[arg-type]
         mask_next=None,
         partial_mask_blocks=None,
     )
