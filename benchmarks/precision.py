@@ -1,14 +1,20 @@
-"""The figures in docs/precision.md: `python -m benchmarks.precision plan`, or `memory`."""
+"""Figures in the docs: `python -m benchmarks.precision plan`, `perplexity` or `memory`."""
 
 import argparse
 import resource
 import time
 from pathlib import Path
 
+import numpy as np
+
 import gatework as gw
 from gatework import precision
 
 TEXT = Path(__file__).parents[1] / "notebooks" / "text"
+SMOLLM2, GRANITE = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+)
 
 
 def tokens_of(tokenizer, name, length):
@@ -17,7 +23,7 @@ def tokens_of(tokenizer, name, length):
 
 def plan():
     """Plans made on one text, against uniform formats of at least their size on another."""
-    model, tokenizer = gw.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model, tokenizer = gw.load(SMOLLM2)
     scan = precision.sensitivity(model, tokens_of(tokenizer, "calibration.txt", 256), "affine4")
     held_out = tokens_of(tokenizer, "held_out.txt", 2048)
     for format in "affine3", "affine4", "affine5":
@@ -33,6 +39,15 @@ def plan():
             )
 
 
+def perplexity():
+    for name in SMOLLM2, GRANITE:
+        for format in None, "q8_0", "affine4":
+            model, tokenizer = gw.load(name, quantize=format)
+            scores = gw.log_probs(model, tokens_of(tokenizer, "held_out.txt", 2048))
+            size, value = precision.nbytes(model) / 1e6, np.exp(-np.mean(scores))
+            print(f"{name}, {format or model.dtype}: {size:.0f} MB, {value:.2f}", flush=True)
+
+
 def memory():
     """The process's peak resident memory, as Linux counts it, after each step."""
 
@@ -40,7 +55,7 @@ def memory():
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         print(f"{step}: peak {peak:.2f} GiB, {time.process_time():.0f} CPU seconds", flush=True)
 
-    model, tokenizer = gw.load("ibm-granite/granite-3.1-1b-a400m-instruct")
+    model, tokenizer = gw.load(GRANITE)
     note("loaded")
     small = gw.quantize(model, "affine4")
     note("quantized")
@@ -50,7 +65,7 @@ def memory():
 
 
 if __name__ == "__main__":
-    measurements = {"plan": plan, "memory": memory}
+    measurements = {"plan": plan, "perplexity": perplexity, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=measurements)
     measurements[parser.parse_args().what]()

@@ -1,7 +1,7 @@
 """Fine-tunes a model with LoRA and optax, saves it, and loads it again.
 
-uv run python examples/lora.py tuned
-uv run python examples/lora.py tuned-4bit --quantize affine4
+python examples/lora.py tuned
+python examples/lora.py tuned-4bit --quantize affine4
 """
 
 import jax
