@@ -20,7 +20,7 @@ def main():
         bars, [f"{ratio}\N{MULTIPLICATION SIGN} {peer}" for _, ratio, peer in rows], padding=14
     )
     panel.axvline(1, color="black", linewidth=0.8)
-    panel.set(xlabel="times as fast as the best peer, on an H100", xlim=(0, 1.3 * max(ratios)))
+    panel.set(xlabel="times as fast as the best peer, on an H100", xlim=(0, 1.4 * max(ratios)))
     panel.invert_yaxis()
     panel.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "speed.png", dpi=100)
