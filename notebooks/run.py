@@ -28,7 +28,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("paths", nargs="*", type=Path, help="by default, all of them")
     parser.add_argument("--save", action="store_true", help="write the outputs into each file")
-    parser.add_argument("--limit", type=int, help="also fail if one takes more seconds than this")
+    parser.add_argument("--limit", type=int, default=300, help="the seconds that each may take")
     options = parser.parse_args()
     for path in options.paths or sorted(Path(__file__).parent.glob("*.ipynb")):
         notebook, start = nbformat.read(path, as_version=4), time.monotonic()
@@ -41,7 +41,7 @@ def main():
                 if cell.cell_type == "code":
                     tidy(cell)
             nbformat.write(notebook, path)
-        if options.limit and seconds > options.limit:
+        if seconds > options.limit:
             sys.exit(f"{path.name} took more than --limit={options.limit} seconds.")
 
 
