@@ -1,4 +1,4 @@
 import os
 
-# For the tests of meshes, and to give the GPU interpreter threads. It must be set before JAX starts.
+# For the tests of meshes, and to give the GPU interpreter threads. JAX reads it as it starts.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")

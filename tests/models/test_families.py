@@ -10,14 +10,18 @@ import gatework as gw
 from tests.checkpoints import NAMES, assert_logits, expected, model_of
 from tests.references import relative_error
 
-pytestmark = pytest.mark.parametrize("name", NAMES)
+every_fixture = pytest.mark.parametrize("name", NAMES)
+# This one has the layers of `qwen3_5_moe`, under other names.
+every_model = pytest.mark.parametrize("name", [n for n in NAMES if n != "qwen3_5_moe_multimodal"])
 
 
+@every_fixture
 def test_float32_logits_match_transformers_under_jit(name):
     tokens, logits = expected(name)
     assert_logits(jax.jit(lambda model, tokens: model(tokens))(model_of(name), tokens), logits)
 
 
+@every_model
 def test_pieces_equal_one_pass(name):
     model, (tokens, logits) = model_of(name), expected(name)
     cache, start = model.init_cache(2, tokens.shape[1]), 0
@@ -28,6 +32,7 @@ def test_pieces_equal_one_pass(name):
     assert cache.lengths.tolist() == [72, 72]
 
 
+@every_model
 def test_a_padded_batch_equals_each_prompt_alone(name):
     """Padding on the left, on the right, in holes, and over a row's whole piece."""
     model, (tokens, logits) = model_of(name), expected(name)
@@ -45,6 +50,7 @@ def test_a_padded_batch_equals_each_prompt_alone(name):
         assert_logits(out[mask[row]], logits[row, : mask[row].sum()])
 
 
+@every_model
 def test_bfloat16_is_close_to_float32(name):
     tokens, logits = expected(name)
     actual = gw.replace(model_of(name), dtype="bfloat16")(tokens)
@@ -54,6 +60,7 @@ def test_bfloat16_is_close_to_float32(name):
     assert 0 < np.median(errors) < 0.08
 
 
+@every_model
 def test_gradient_predicts_a_small_step(name):
     model, tokens = model_of(name), expected(name)[0][:1, :12]
     loss = jax.jit(jax.value_and_grad(lambda model: -gw.log_probs(model, tokens).mean()))

@@ -21,13 +21,13 @@ PROMPTS = [[5, 17, 3, 99, 41, 8, 200, 13, 7, 64, 2], [9, 250, 31]]
 # For each family: a mesh, a format, and whether the quick suite runs it dense or quantized.
 FAMILIES = {
     "llama": ({"data": 2, "model": 4}, "affine3", "dense"),
-    "qwen3": ({"model": 8}, "affine8", "quantized"),
+    "qwen3": ({"model": 8}, "affine8", None),
     "granitemoe": ({"expert": 8}, "q8_0", "quantized"),
     "qwen3.5": ({"data": 4, "model": 2}, "q8_0", None),
     "qwen3.5-moe": ({"data": 2, "model": 2, "expert": 2}, "affine4", "dense"),
-    "gemma4": ({"data": 2, "model": 2, "expert": 2}, "affine4", "quantized"),
+    "gemma4": ({"data": 2, "model": 2, "expert": 2}, "affine4", None),
     "lfm2": ({"model": 2, "expert": 4}, "affine6", None),
-    "lfm2-moe": ({"data": 2, "expert": 4}, "q8_0", "dense"),
+    "lfm2-moe": ({"data": 2, "expert": 4}, "q8_0", None),
 }
 
 
@@ -90,6 +90,7 @@ def test_odd_sizes_load_into_shards_under_the_callers_mesh():
     assert share(model) < 0.3 and share(cache.layers) == 0.25
 
 
+@pytest.mark.exhaustive
 def test_a_sharded_model_is_quantized_and_moved():
     whole = gw.from_config("tiny-granitemoe")
     split = gw.quantize(gw.replace(whole, mesh=mesh_of(model=8)), "affine4")
@@ -121,6 +122,7 @@ print(json.dumps([
 """
 
 
+@pytest.mark.exhaustive
 def test_two_processes_generate_the_tokens_of_one():
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = str(spare.getsockname()[1])

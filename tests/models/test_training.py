@@ -18,7 +18,10 @@ def loss(model, tokens):
     "settings",
     [
         lambda: {},
-        lambda: {"remat": True, "mesh": mesh_of(data=2, model=2, expert=2)},
+        pytest.param(
+            lambda: {"remat": True, "mesh": mesh_of(data=2, model=2, expert=2)},
+            marks=pytest.mark.exhaustive,
+        ),
     ],
     ids=["plain", "remat on a mesh"],
 )
