@@ -20,7 +20,6 @@ type Weight = Float[Array, "*batch out in"] | Quantized
 
 GPU_DRAWBACK = "its kernel has not yet run on a GPU; name backend='gpu' to use it"
 
-_SLICES = 8
 _TPU_WIDTH = 2**15
 
 
@@ -109,6 +108,7 @@ def multiply_and_sum(
     if isinstance(weight, Quantized):
         return _packed_multiply_and_sum(x.astype(jnp.float32), jax.tree.map(select, weight))
     width = x.shape[-1]
+    slices = 16 if not jax.export.is_symbolic_dim(width) and width >= 512 and width % 16 == 0 else 8
 
     def terms(part: slice) -> Array:
         return x[..., None, part].astype(jnp.float32) * select(weight, part).astype(jnp.float32)
@@ -118,11 +118,12 @@ def multiply_and_sum(
 
     def in_slices() -> Array:
         # On a CPU a plain sum makes that copy as well. Adding slices is one vectorised loop.
-        step = width // _SLICES
-        partial_sums = sum(terms(slice(n * step, (n + 1) * step)) for n in range(_SLICES))
+        # More of them leave less to sum afterwards, but take longer to compile.
+        step = width // slices
+        partial_sums = sum(terms(slice(n * step, (n + 1) * step)) for n in range(slices))
         return lax.optimization_barrier(partial_sums).sum(axis=-1)
 
-    return whole() if width % _SLICES != 0 else lax.platform_dependent(cpu=in_slices, default=whole)
+    return whole() if width % slices != 0 else lax.platform_dependent(cpu=in_slices, default=whole)
 
 
 def _packed_multiply_and_sum(x: Array, weight: Quantized) -> Array:

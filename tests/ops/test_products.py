@@ -330,3 +330,9 @@ def test_errors_name_the_cause():
         ops.experts(x, beyond, gate_up, down, activation=swiglu)
     traced = jax.jit(functools.partial(ops.experts, activation=swiglu))(x, beyond, gate_up, down)
     assert np.isnan(traced[0]).all() and np.isfinite(traced[1]).all()
+
+
+@pytest.mark.parametrize("width", [512, 520, 523])
+def test_one_wide_row(width):
+    x, weight = np.split(np.random.default_rng(0).standard_normal((4, width), np.float32), [1])
+    assert references.relative_error(ops.linear(x, weight), f64(x) @ f64(weight).T) < 1e-6
