@@ -106,7 +106,8 @@ def multiply_and_sum(
         return array[:, part] if experts is None else array.at[experts, :, part].get(mode="clip")
 
     if isinstance(weight, Quantized):
-        return _packed_multiply_and_sum(x.astype(jnp.float32), jax.tree.map(select, weight))
+        weight = weight if experts is None else _apart_on_cpu(jax.tree.map(select, weight))
+        return _packed_multiply_and_sum(x.astype(jnp.float32), weight)
     width = x.shape[-1]
     slices = 16 if not jax.export.is_symbolic_dim(width) and width >= 512 and width % 16 == 0 else 8
 
@@ -141,9 +142,14 @@ def _packed_multiply_and_sum(x: Array, weight: Quantized) -> Array:
         sums += ((tile_words >> slot * weight.bits & mask) - zero).astype(jnp.float32) * columns
     sums *= weight.scales.astype(jnp.float32)[..., None]
     if weight.biases is not None:
-        sums += weight.biases.astype(jnp.float32)[..., None] * in_runs(x, TILE_WORDS).sum(axis=-2)
-    on_cpu = lax.platform_dependent(sums, cpu=lax.optimization_barrier, default=lambda sums: sums)
-    return on_cpu.sum(axis=(-2, -1))
+        totals = _apart_on_cpu(in_runs(x, TILE_WORDS).sum(axis=-2))
+        sums += weight.biases.astype(jnp.float32)[..., None] * totals
+    return _apart_on_cpu(sums).sum(axis=(-2, -1))
+
+
+def _apart_on_cpu[T](tree: T) -> T:
+    """A CPU's fused sums and gathers draw in the loop beside them, and undo its vectorising."""
+    return lax.platform_dependent(tree, cpu=lax.optimization_barrier, default=lambda same: same)
 
 
 def _dot(x: Array, weight: Weight, result: DTypeLike = jnp.float32) -> Array:
