@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -117,3 +119,9 @@ def test_the_router_is_traced_once_for_any_number_of_tokens():
         routing = graphs.affine_router(x, *(w.astype(x.dtype) for w in weights), k=1, backend="xla")
         assert routing.indices.ravel().tolist() == list(range(tokens))
     assert graphs.affine_router.trace_count == before + 1
+
+
+def test_a_file_that_the_first_release_exported_still_runs():
+    swiglu = graphs.load(Path(__file__).parent / "fixtures" / "exported_swiglu.bin")
+    gate, x = np.random.default_rng(0).standard_normal((2, 3, 5), np.float32)
+    np.testing.assert_allclose(swiglu(gate, x), gate / (1 + np.exp(-gate)) * x, rtol=1e-6)

@@ -50,3 +50,12 @@ class Run:
                 lambda x: round_to(x, format) if jnp.issubdtype(x.dtype, jnp.floating) else x, value
             )
         return value if self.tap is None else self.tap(name, value)
+
+
+def site_kinds(layer: Any) -> tuple[str, ...]:
+    return "mixer", *["routing"] * hasattr(layer.ffn, "experts"), "ffn", "residual"
+
+
+def site_names(model: Any) -> list[str]:
+    inner = (f"layers.{n}.{k}" for n, layer in enumerate(model.layers) for k in site_kinds(layer))
+    return ["embed", *inner, "logits"]

@@ -14,6 +14,7 @@ from gatework.layers.basic import Matrix
 from gatework.layers.decoder import Decoder, require_model
 from gatework.layers.filling import Filling
 from gatework.layers.quantizing import Formats
+from gatework.layers.run import site_names
 from gatework.layers.weights import named_modules
 from gatework.ops import checks
 from gatework.ops.backends import BACKENDS, Backend
@@ -90,20 +91,12 @@ def configure(model: Decoder, precision: Precision | None, backend: Backend | No
     if not isinstance(precision, Precision):
         raise TypeError(f"precision={precision!r} must be a gatework.Precision.")
     for glob in precision.sites:
-        if not fnmatch.filter(_sites(model), glob):
+        if not fnmatch.filter(site_names(model), glob):
             raise ValueError(
                 f"precision.sites: {glob!r} matches no site of this model. Sites are embed, "
                 "layers.N.mixer, layers.N.routing, layers.N.ffn, layers.N.residual and logits."
             )
     model.precision = precision
-
-
-def _sites(model: Decoder) -> list[str]:
-    sites = ["embed", "logits"]
-    for index, layer in enumerate(model.layers):
-        kinds = ["mixer", "ffn", "residual", *["routing"] * hasattr(layer.ffn, "experts")]
-        sites += [f"layers.{index}.{kind}" for kind in kinds]
-    return sites
 
 
 def model_dtype(dtype: DTypeLike) -> np.dtype:

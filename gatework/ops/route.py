@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Int32
 
 from gatework.ops import checks
 from gatework.ops.backends import Backend, Form, dispatch, kernels
+from gatework.pallas_kernels.arrays import INT_MIN, ordered_bits
 from gatework.pallas_kernels.varying import varying_like
 
 _SIGMOID_CLAMP = 80.0
@@ -118,9 +119,7 @@ def _weights(settings: _Settings, indices: Array, logits: Array, gains: Array | 
 def _xla(settings: _Settings, logits: Array, bias: Array | None, gains: Array | None) -> Any:
     merit = logits.astype(jnp.float32) if bias is None else _scores(settings, logits) + bias
     # Ranked as integers, which puts NaN below -inf and makes -0 tie with 0.
-    bits = lax.bitcast_convert_type(lax.stop_gradient(merit), jnp.int32)
-    lowest = jnp.iinfo(jnp.int32).min
-    ranks = jnp.where(jnp.isnan(merit), lowest, jnp.where(bits < 0, lowest - bits, bits))
+    ranks = jnp.where(jnp.isnan(merit), INT_MIN, ordered_bits(lax.stop_gradient(merit)))
     indices = lax.top_k(ranks, settings.k)[1]
     return indices, _weights(settings, indices, logits, gains)
 

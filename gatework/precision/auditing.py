@@ -11,11 +11,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Int32
 
 from gatework.layers import Cache, Decoder, capture, replace
+from gatework.layers.run import site_names
 from gatework.ops import checks
 from gatework.ops.explain import explain
 from gatework.precision.distances import kl_divergence, relative_error
 from gatework.precision.reports import Report, Table, logarithmic, panels, progress
-from gatework.precision.walking import batch_of, experiment, site_names
+from gatework.precision.walking import batch_of, experiment
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

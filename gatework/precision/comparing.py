@@ -8,10 +8,11 @@ import numpy as np
 from jaxtyping import ArrayLike, Bool, Int
 
 from gatework.layers import Decoder
+from gatework.layers.run import site_kinds
 from gatework.precision.distances import kl_divergence, prediction, relative_error
 from gatework.precision.flips import Flips
 from gatework.precision.reports import Report, Table, logarithmic, panels, progress
-from gatework.precision.walking import Hidden, Walk, batch_of, experiment, site_kinds
+from gatework.precision.walking import Hidden, Walk, batch_of, experiment
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 from gatework.formats import round_to
 from gatework.formats.blocks import number_format
 from gatework.layers import Decoder, replace
+from gatework.layers.run import site_names
 from gatework.ops import Routing, checks
 from gatework.precision.distances import kl_divergence
 from gatework.precision.lowering import (
@@ -23,7 +24,7 @@ from gatework.precision.lowering import (
     matching,
 )
 from gatework.precision.reports import Report, Table, logarithmic, panels, progress
-from gatework.precision.walking import Batch, Stream, Walk, batch_of, experiment, site_names
+from gatework.precision.walking import Batch, Stream, Walk, batch_of, experiment
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

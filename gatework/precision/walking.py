@@ -21,7 +21,7 @@ from gatework.formats import Precision, round_to
 from gatework.formats.rounding import narrow
 from gatework.layers import Decoder, decoder
 from gatework.layers.feed_forward import Mixture
-from gatework.layers.run import Run
+from gatework.layers.run import Run, site_kinds
 from gatework.ops import Routing, checks
 from gatework.ops.backends import Backend
 
@@ -73,15 +73,6 @@ def require_local_model(op: str, name: str, model: Decoder) -> None:
     decoder.require_model(op, model, name)
     if model.mesh is not None and model.mesh.is_multi_process:
         raise ValueError(f"{op}: {name} spans several processes; load it on one host's devices.")
-
-
-def site_kinds(layer: Any) -> tuple[str, ...]:
-    return "mixer", *["routing"] * hasattr(layer.ffn, "experts"), "ffn", "residual"
-
-
-def site_names(model: Decoder) -> list[str]:
-    inner = (f"layers.{n}.{k}" for n, layer in enumerate(model.layers) for k in site_kinds(layer))
-    return ["embed", *inner, "logits"]
 
 
 class Stream(NamedTuple):

@@ -15,7 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from gatework.pallas_kernels.gpu.delta_recurrent import key_head, pad_last
+from gatework.pallas_kernels.arrays import pad_last
+from gatework.pallas_kernels.gpu.delta_recurrent import key_head
 from gatework.pallas_kernels.gpu.hardware import Product, Ref, multiply
 from gatework.pallas_kernels.gpu.registers import along, iota, load, options, swizzled
 

@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from gatework.pallas_kernels.arrays import pad_last
 from gatework.pallas_kernels.gpu.hardware import Ref
 from gatework.pallas_kernels.gpu.registers import along, load, options, store
 
@@ -22,13 +23,6 @@ def key_head(value_head: Array, key_heads: int, value_heads: int, tiled: bool) -
     if tiled:
         return lax.rem(value_head, jnp.int32(key_heads))
     return lax.div(value_head, jnp.int32(value_heads // key_heads))
-
-
-def pad_last(x: Array, *multiples: int) -> Array:
-    """Pads the last axes with zeros, each to a multiple of its number."""
-    sizes = x.shape[-len(multiples) :]
-    padding = [(0, -size % multiple) for size, multiple in zip(sizes, multiples, strict=True)]
-    return jnp.pad(x, [(0, 0)] * (x.ndim - len(multiples)) + padding)
 
 
 def _decay(g: Float[Array, ""]) -> Float[Array, ""]:

@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework.formats import Quantized
-from gatework.pallas_kernels.gpu.delta_recurrent import pad_last
+from gatework.pallas_kernels.arrays import pad_last
 from gatework.pallas_kernels.gpu.dequantize import group_values, in_pieces
 from gatework.pallas_kernels.gpu.hardware import Product, Ref, interpreting, multiply
 from gatework.pallas_kernels.gpu.product_tiling import (

@@ -1,4 +1,4 @@
-"""Register layouts and the bit tricks that the kernels share."""
+"""Register layouts, loads and stores that the kernels share."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, DTypeLike, Float, Int32
+from jaxtyping import Array, DTypeLike, Int32
 
 from gatework.pallas_kernels.gpu.hardware import Ref
 
@@ -14,8 +14,6 @@ type Layout = Any
 
 WARPS = 4
 LANES = 32
-INT_MIN = -(2**31)
-INT_MAX = 2**31 - 1
 
 
 def options(**settings: Any) -> plgpu.CompilerParams:
@@ -71,13 +69,3 @@ def store(ref: Ref, value: Array) -> None:
         plgpu.store(ref, value, optimized=False)
     else:
         ref[...] = value
-
-
-def ordered_bits(x: Float[Array, "*shape"]) -> Int32[Array, "*shape"]:
-    """Integers that order as the float32 values do, with -0 equal to 0."""
-    bits = lax.bitcast_convert_type(x, jnp.int32)
-    return jnp.where(bits < 0, INT_MIN - bits, bits)
-
-
-def from_ordered_bits(key: Int32[Array, "*shape"]) -> Float[Array, "*shape"]:
-    return lax.bitcast_convert_type(jnp.where(key < 0, INT_MIN - key, key), jnp.float32)

@@ -9,9 +9,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
+from gatework.pallas_kernels.arrays import INT_MIN, ordered_bits
 from gatework.pallas_kernels.gpu.hardware import Ref
 from gatework.pallas_kernels.gpu.registers import (
-    INT_MIN,
     LANES,
     WARPS,
     along,
@@ -19,7 +19,6 @@ from gatework.pallas_kernels.gpu.registers import (
     iota,
     load,
     options,
-    ordered_bits,
     row_per_warp,
     store,
 )

@@ -16,17 +16,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
+from gatework.pallas_kernels.arrays import INT_MIN, from_ordered_bits, ordered_bits
 from gatework.pallas_kernels.gpu.hardware import ClusterMemory, Ref, interpreting
 from gatework.pallas_kernels.gpu.registers import (
-    INT_MIN,
     LANES,
     WARPS,
-    from_ordered_bits,
     in_every_warp,
     iota,
     load,
     options,
-    ordered_bits,
     row_per_warp,
     store,
 )

@@ -16,13 +16,9 @@ from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_ke
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 from jaxtyping import Array, Float, Int32
 
+from gatework.pallas_kernels.arrays import pad_last
 from gatework.pallas_kernels.tpu.launch import launcher
-from gatework.pallas_kernels.tpu.tiles import (
-    LANES,
-    SUBLANES,
-    operand_dtype,
-    pad_to_multiple,
-)
+from gatework.pallas_kernels.tpu.tiles import LANES, SUBLANES, operand_dtype
 
 _BLOCK, _BLOCK_BYTES = 512, 2**18
 # The table must fit in scalar memory, where its rows are padded to whole lanes.
@@ -58,7 +54,7 @@ def attention(
     queries, keys = _blocks(q, k)
 
     def end_to_end(x: Float[Array, "B rows Hk D"], block: int) -> Float[Array, "Hk all D"]:
-        return jnp.moveaxis(pad_to_multiple(x.astype(dtype), 1, block), 2, 0).reshape(
+        return jnp.moveaxis(pad_last(x.astype(dtype), block, 1, 1), 2, 0).reshape(
             key_heads, -1, size
         )
 

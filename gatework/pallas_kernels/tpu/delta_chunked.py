@@ -8,16 +8,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
+from gatework.pallas_kernels.arrays import pad_last
 from gatework.pallas_kernels.tpu.launch import launcher
-from gatework.pallas_kernels.tpu.tiles import (
-    LANES,
-    Ref,
-    iota,
-    multiply,
-    operand_dtype,
-    options,
-    pad_to_multiple,
-)
+from gatework.pallas_kernels.tpu.tiles import LANES, Ref, iota, multiply, operand_dtype, options
 
 # Value heads with one key head run together: they share its products, and fill each other's waits.
 _BLOCK_HEADS, _BLOCK_VALUES = 4, 2 * LANES
@@ -55,7 +48,7 @@ def chunked(
         return split.swapaxes(axis, axis + 1).reshape(x.shape)
 
     def in_chunks(x: Float[Array, "B T H n"]) -> Float[Array, "B chunks H C n"]:
-        x = pad_to_multiple(x, 1, chunk_size)
+        x = pad_last(x, chunk_size, 1, 1)
         return x.reshape(len(x), chunks, chunk_size, *x.shape[2:]).swapaxes(2, 3)
 
     def delta_kernel(*refs: Ref) -> None:

@@ -9,18 +9,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int32
 
+from gatework.pallas_kernels.arrays import INT_MAX, INT_MIN, ordered_bits, pad_last
 from gatework.pallas_kernels.tpu.launch import launcher
-from gatework.pallas_kernels.tpu.tiles import (
-    INT_MAX,
-    INT_MIN,
-    LANES,
-    SUBLANES,
-    Ref,
-    iota,
-    options,
-    ordered_bits,
-    pad_to_multiple,
-)
+from gatework.pallas_kernels.tpu.tiles import LANES, SUBLANES, Ref, iota, options
 
 # Short rows share a block, so that one's reductions overlap another's.
 _BLOCK_ROWS, _BLOCK_TOKENS = 8, 2**16
@@ -48,7 +39,7 @@ def sample(
     """`settings` holds uniform, temperature, top_p and min_p. A NaN uniform gives -1."""
     # Bits that a 16-bit logit cannot have would cost a pass each.
     spare_bits = jnp.finfo(jnp.float32).nmant - jnp.finfo(logits.dtype).nmant
-    tiled = pad_to_multiple(logits.astype(jnp.float32), 1, SUBLANES * LANES, -np.inf)
+    tiled = pad_last(logits.astype(jnp.float32), SUBLANES * LANES, value=-np.inf)
     rows = min(len(logits), _BLOCK_ROWS, pl.cdiv(_BLOCK_TOKENS, tiled.shape[1]))
     tiled = tiled.reshape(len(logits), -1, LANES)
 

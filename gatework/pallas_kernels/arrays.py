@@ -1,0 +1,24 @@
+"""Padding and integer ranks, for the kernels of both devices."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int32
+
+INT_MIN, INT_MAX = -(2**31), 2**31 - 1
+
+
+def pad_last(x: Array, *multiples: int, value: float = 0) -> Array:
+    """Pads the last axes, each to a multiple of its number."""
+    sizes = x.shape[-len(multiples) :]
+    padding = [(0, -size % multiple) for size, multiple in zip(sizes, multiples, strict=True)]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - len(multiples)) + padding, constant_values=value)
+
+
+def ordered_bits(x: Float[Array, "*shape"]) -> Int32[Array, "*shape"]:
+    """Integers that order as the float32 values do, with -0 equal to 0."""
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    return jnp.where(bits < 0, INT_MIN - bits, bits)
+
+
+def from_ordered_bits(key: Int32[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return lax.bitcast_convert_type(jnp.where(key < 0, INT_MIN - key, key), jnp.float32)
