@@ -18,7 +18,9 @@ def with_its_mark(page):
     return pytest.param(page, marks=pytest.mark.trained if downloads else pytest.mark.exhaustive)
 
 
-@pytest.mark.parametrize("page", map(with_its_mark, filter(examples, PAGES)), ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [with_its_mark(p) for p in PAGES if examples(p)], ids=lambda p: p.name
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(examples(page)), page.name, "exec"), {})
