@@ -61,7 +61,7 @@ def main(
     layers: int = 8,
     rank: int = 8,
     steps: int = 20,
-    learning_rate: float = 3e-3,
+    learning_rate: float = 2e-2,
 ):
     model, tokenizer = gw.load(source, dtype="float32", quantize=quantize)
     batch = tokenizer(TEXTS, padding=True, return_tensors="np")

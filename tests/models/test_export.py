@@ -26,6 +26,7 @@ def test_jax_alone_runs_an_exported_model(tmp_path, names):
 
 
 @pytest.mark.filterwarnings("ignore:quantize. the group size")
+@pytest.mark.exhaustive
 def test_one_file_takes_weights_masks_and_every_size(tmp_path):
     config = gw.models.PRESETS["tiny-granitemoe"] | {"max_position_embeddings": 300}
     model = gw.from_config(config | {"num_hidden_layers": 1}, dtype="float32", quantize="affine4")

@@ -162,6 +162,7 @@ def test_bad_ids(model, prompts, message):
         gw.generate_tokens(model, prompts)
 
 
+@pytest.mark.exhaustive
 def test_a_second_process_reads_programs_from_disk(folder):
     script = f"""
 import jax, gatework as gw

@@ -34,6 +34,7 @@ def requests(seed, count):
         }
 
 
+@pytest.mark.exhaustive
 def test_a_thousand_calls_leave_memory_and_programs_flat(model, tokenizer):
     def after(requests):
         for request in requests:

@@ -20,9 +20,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:quantize. the group size")
 PROMPTS = [[5, 17, 3, 99, 41, 8, 200, 13, 7, 64, 2], [9, 250, 31]]
 # For each family: a mesh, a format, and whether the quick suite runs it dense or quantized.
 FAMILIES = {
-    "llama": ({"data": 2, "model": 4}, "affine3", "dense"),
+    "llama": ({"data": 2, "model": 4}, "affine3", "quantized"),
     "qwen3": ({"model": 8}, "affine8", None),
-    "granitemoe": ({"expert": 8}, "q8_0", "quantized"),
+    "granitemoe": ({"expert": 8}, "q8_0", None),
     "qwen3.5": ({"data": 4, "model": 2}, "q8_0", None),
     "qwen3.5-moe": ({"data": 2, "model": 2, "expert": 2}, "affine4", "dense"),
     "gemma4": ({"data": 2, "model": 2, "expert": 2}, "affine4", None),
@@ -77,6 +77,7 @@ def test_a_mesh_changes_no_result(family, weights):
     assert exchanged(split, 2) <= 2 * 256
 
 
+@pytest.mark.exhaustive
 def test_odd_sizes_load_into_shards_under_the_callers_mesh():
     """Vocabulary 67 and 5 experts: the other axis of each weight is split."""
     mesh, (tokens, logits) = mesh_of(data=2, model=2, expert=2), expected("granitemoe")

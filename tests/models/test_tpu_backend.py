@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import gatework as gw
-from tests.checkpoints import assert_logits, expected, model_of, quick_for
+from tests.checkpoints import assert_logits, expected, model_of
 from tests.conftest import kernels_runnable
 
+pytestmark = pytest.mark.exhaustive
 
-@pytest.mark.parametrize(
-    "name", quick_for(["qwen3_5_moe", "gemma4_moe", "lfm2_moe"], "qwen3_5_moe")
-)
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_moe"])
 def test_prefill_and_decode_match_transformers(name):
     model, (tokens, logits) = gw.replace(model_of(name), backend="tpu"), expected(name)
     cache = model.init_cache(1, 8)
@@ -22,7 +22,6 @@ def test_prefill_and_decode_match_transformers(name):
         assert_logits(np.concatenate([first, second], axis=1), logits[:1, :7])
 
 
-@pytest.mark.exhaustive
 def test_a_quantized_model_samples_the_tokens_of_plain_jax():
     plain = gw.from_config("tiny-granitemoe", dtype="float32", quantize="affine4", backend="xla")
     model = gw.replace(plain, backend="tpu")

@@ -35,6 +35,7 @@ def test_gradients_match_transformers(settings):
     assert not reference
 
 
+@pytest.mark.exhaustive
 def test_remat_keeps_one_array_for_each_layer():
     model, tokens = gw.from_config("tiny-qwen3.5-moe"), np.zeros((1, 2048), np.int32)
 
