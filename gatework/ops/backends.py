@@ -169,21 +169,18 @@ def _labelled(choice: Choice, form: Form, settings: Any) -> Form:
 def with_gradient_of(reference: Form) -> Callable[[Form], Form]:
     """Gives a kernel the reverse-mode derivative of its plain JAX form."""
 
-    def typed(settings: Any, *arrays: Any) -> Any:
-        return varying_like(reference(settings, *arrays), arrays)
+    def typed(form: Form, settings: Any, *arrays: Any) -> Any:
+        return varying_like(form(settings, *arrays), arrays)
 
     def decorate(kernel: Form) -> Form:
         def primal(settings: Any, *arrays: Any) -> Any:
-            # In JAX 0.11 a loop in a kernel does not pass shard_map's checks.
-            with jax_config._check_vma(False):
-                results = kernel(settings, *arrays)
-            return varying_like(results, arrays)
+            return typed(kernel, settings, *arrays)
 
         def forward(settings: Any, *arrays: Any) -> Any:
             return primal(settings, *arrays), arrays
 
         def backward(settings: Any, arrays: tuple[Any, ...], cotangent: Any) -> Any:
-            return jax.vjp(functools.partial(typed, settings), *arrays)[1](cotangent)
+            return jax.vjp(functools.partial(typed, reference, settings), *arrays)[1](cotangent)
 
         differentiable = jax.custom_vjp(primal, nondiff_argnums=(0,))
         differentiable.defvjp(forward, backward)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax._src import config as jax_config
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from gatework.ops import checks, delta_rule
@@ -239,9 +240,11 @@ def _sequence_gpu(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
     scale, tiled, chunk_size, trace = settings
     sixteen_bits = q.dtype == k.dtype == v.dtype != jnp.float32
     if sixteen_bits and chunk_size == _KERNEL_CHUNK and k.shape[-1] <= _TENSOR_CORE_KEY_SIZE:
-        return chunked(q, k, v, *rest, scale=scale, tiled=tiled, trace=trace)
-    trace_every = chunk_size if trace else None
-    return recurrent(q, k, v, *rest, scale=scale, tiled=tiled, trace_every=trace_every)
+        kernel = functools.partial(chunked, trace=trace)
+    else:
+        kernel = functools.partial(recurrent, trace_every=chunk_size if trace else None)
+    with jax_config._check_vma(False):  # in JAX 0.11 their loops do not pass shard_map's checks
+        return kernel(q, k, v, *rest, scale=scale, tiled=tiled)
 
 
 @with_gradient_of(_sequence_xla)
