@@ -14,7 +14,7 @@ from gatework.generation.sampling import Draws
 from gatework.layers import Cache, Decoder
 from gatework.layers.sharding import Split, on_mesh
 from gatework.ops.backends import Backend, default_device
-from gatework.ops.sample import in_sorting_order
+from gatework.pallas_kernels.arrays import in_sorting_order
 
 _CPU_PIECES, _ACCELERATOR_PIECES = (16, 64, 256), (64, 512, 4096)
 _TOKENS_IN_A_PIECE = 16384

@@ -7,17 +7,16 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax._src import config as jax_config
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from gatework.ops import checks, delta_rule
-from gatework.ops.backends import Backend, dispatch, with_gradient_of
+from gatework.ops.backends import Backend, dispatch, kernels, with_gradient_of, with_pullback
 
 type HeadOrder = Literal["grouped", "tiled"]
 
 # exp of this is 0 in float32: the strongest decay, and a restart, with no infinity to subtract.
 _FORGET = -105.0
-_KERNEL_CHUNK, _TENSOR_CORE_KEY_SIZE, _KERNEL_KEY_SIZE = 64, 128, 256
+_KERNEL_CHUNK, _TENSOR_CORE_SIZE, _KERNEL_KEY_SIZE = 64, 128, 256
 _TPU_CHUNK = 128
 
 
@@ -228,23 +227,42 @@ def _fold_marks(*arrays: Any) -> tuple[Array, ...]:
 
 
 def _sequence_xla(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
-    return delta_rule.chunked(*_fold_marks(*arrays), **settings._asdict())
+    return _forward_xla(settings, *_fold_marks(*arrays))
 
 
-@with_gradient_of(_sequence_xla)
+def _forward_xla(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
+    return delta_rule.chunked(*arrays, **settings._asdict())
+
+
 def _sequence_gpu(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
-    from gatework.pallas_kernels.gpu.delta_chunked import chunked
-    from gatework.pallas_kernels.gpu.delta_recurrent import recurrent
+    _, k, v, *_ = arrays = _fold_marks(*arrays)
+    # float16 has too little range for the gradient of a state.
+    suits = v.dtype == jnp.bfloat16 and v.shape[-1] <= _TENSOR_CORE_SIZE and not settings.trace
+    if suits and _on_tensor_cores(settings, arrays[0], k, v):
+        return with_pullback(_backward_gpu)(_forward_gpu)(settings, *arrays)
+    return with_gradient_of(_forward_xla)(_forward_gpu)(settings, *arrays)
 
-    q, k, v, *rest = _fold_marks(*arrays)
+
+def _on_tensor_cores(settings: _Settings, q: Array, k: Array, v: Array) -> bool:
+    fits = settings.chunk_size == _KERNEL_CHUNK and k.shape[-1] <= _TENSOR_CORE_SIZE
+    return fits and q.dtype == k.dtype == v.dtype != jnp.float32
+
+
+def _forward_gpu(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
     scale, tiled, chunk_size, trace = settings
-    sixteen_bits = q.dtype == k.dtype == v.dtype != jnp.float32
-    if sixteen_bits and chunk_size == _KERNEL_CHUNK and k.shape[-1] <= _TENSOR_CORE_KEY_SIZE:
-        kernel = functools.partial(chunked, trace=trace)
-    else:
-        kernel = functools.partial(recurrent, trace_every=chunk_size if trace else None)
-    with jax_config._check_vma(False):  # in JAX 0.11 their loops do not pass shard_map's checks
-        return kernel(q, k, v, *rest, scale=scale, tiled=tiled)
+    if _on_tensor_cores(settings, *arrays[:3]):
+        return kernels("gpu", "delta_chunked").chunked(
+            *arrays, scale=scale, tiled=tiled, trace=trace
+        )
+    recurrent = kernels("gpu", "delta_recurrent").recurrent
+    return recurrent(*arrays, scale=scale, tiled=tiled, trace_every=chunk_size if trace else None)
+
+
+def _backward_gpu(settings: _Settings, arrays: Any, cotangents: Any) -> tuple[Array, ...]:
+    gradients = kernels("gpu", "delta_backward").gradients
+    by_row = gradients(arrays, *cotangents, scale=settings.scale, tiled=settings.tiled)
+    pairs = zip(by_row, arrays, strict=True)
+    return tuple(d if len(d) == len(x) else d.sum(axis=0, keepdims=True) for d, x in pairs)
 
 
 @with_gradient_of(_sequence_xla)

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, Int32, PRNGKeyArray
 
 from gatework.ops import checks
 from gatework.ops.backends import Backend, dispatch, kernels
+from gatework.pallas_kernels.arrays import in_sorting_order
 from gatework.pallas_kernels.varying import varying_like
 
 type PerRow = float | Float[ArrayLike, "*#batch"]
@@ -162,12 +163,6 @@ def _in_range(values: tuple[Array, ...]) -> Array:
     for (allowed, _), value in zip(_RANGES.values(), values, strict=True):
         valid &= allowed(value)
     return valid
-
-
-def in_sorting_order(logits: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """Values that `lax.top_k` ranks by our rule. It would put NaN first, and -0 below 0."""
-    x = logits.astype(jnp.float32)
-    return jnp.where(jnp.isnan(x), -jnp.inf, jnp.where(x == 0, 0.0, x))
 
 
 def _xla(settings: _Settings, logits: Array, labels: Array | None, *values: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Padding and integer ranks, for the kernels of both devices."""
+"""Padding and ranking, for the kernels of both devices."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -12,6 +12,12 @@ def pad_last(x: Array, *multiples: int, value: float = 0) -> Array:
     sizes = x.shape[-len(multiples) :]
     padding = [(0, -size % multiple) for size, multiple in zip(sizes, multiples, strict=True)]
     return jnp.pad(x, [(0, 0)] * (x.ndim - len(multiples)) + padding, constant_values=value)
+
+
+def in_sorting_order(logits: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Values that `lax.top_k` ranks by our rule. It would put NaN first, and -0 below 0."""
+    x = logits.astype(jnp.float32)
+    return jnp.where(jnp.isnan(x), -jnp.inf, jnp.where(x == 0, 0.0, x))
 
 
 def ordered_bits(x: Float[Array, "*shape"]) -> Int32[Array, "*shape"]:

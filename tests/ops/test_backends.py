@@ -59,6 +59,15 @@ def test_kernels_lower_for_cuda(op, arrays, options):
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+def test_the_gradient_of_the_delta_rule_lowers_to_its_own_kernel():
+    def pulled_back(*arrays, backend):
+        results, pullback = jax.vjp(functools.partial(ops.gated_delta, backend=backend), *arrays)
+        return pullback(results)
+
+    traced = jax.jit(functools.partial(pulled_back, backend="gpu")).trace(*delta(1, 200))
+    assert "delta_gradients_kernel" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
 def test_kernels_lower_in_64_bit_mode():
     with jax.enable_x64():
         test_kernels_lower_for_cuda(ops.route, [spec(8, 32)], {"k": 2})

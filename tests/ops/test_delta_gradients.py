@@ -11,7 +11,7 @@ from gatework import ops
 from tests import references
 from tests.conftest import further
 from tests.ops.test_backends import spec
-from tests.ops.test_gated_delta import inputs, random_state
+from tests.ops.test_gated_delta import inputs, on_hopper, random_state
 from tests.references import f64
 
 BAR = {"float32": 3e-6, "bfloat16": 5e-3, "float16": 1e-3}
@@ -93,6 +93,8 @@ def test_the_reverse_pass_matches_differences(head_order):
     [
         ("float32", (1, 9, 2, 6, 8, 5), {"head_order": "tiled", "chunk_size": 4, "scale": 0.5}),
         further("bfloat16", (1, 150, 1, 2, 128, 128), {}),
+        further("bfloat16", (2, 70, 2, 4, 24, 40), marks(2, 70) | {"head_order": "tiled"}),
+        pytest.param("bfloat16", (2, 600, 4, 8, 128, 128), {"scale": 0.5}, marks=on_hopper),
         further("float16", (2, 70, 1, 2, 24, 40), marks(2, 70)),
     ],
 )
@@ -106,6 +108,21 @@ def test_shared_keys_masks_and_segments():
     options = marks(2, 200)
     v = jnp.where(options["mask"][..., None, None], v, jnp.nan)
     assert_matches("auto", [q[:1], k[:1], v, g, beta, random_state(*sizes)], **options)
+
+
+@pytest.mark.exhaustive_if_interpreted
+def test_shared_keys_and_a_gradient_for_each_example(backend):
+    sizes = (2, 5, 1, 2, 16, 24)
+    q, k, *rest = inputs("bfloat16", *sizes)
+    arrays = [q[:1], k[:1], *rest, random_state(*sizes)]
+    cotangents = cotangents_like(*assert_matches(backend, arrays))
+
+    def pulled_back(cotangents):
+        return jax.vjp(functools.partial(whole, backend=backend), *arrays)[1](cotangents)
+
+    both = jax.vmap(pulled_back)(tuple(jnp.stack([x, -2 * x]) for x in cotangents))
+    for actual, exact in zip(both, exact_gradients(arrays, cotangents), strict=True):
+        assert references.relative_error(actual, np.stack([exact, -2 * exact])) < BAR["bfloat16"]
 
 
 def unit(v, g, beta, dtype):

@@ -67,6 +67,15 @@ def test_the_last_draw_stays_inside_each_cut(backend):
     assert ops.sample(logits, uniform=1.0, backend=backend, **cuts).tolist() == [4, 2, 3, 1]
 
 
+def test_the_draw_spans_the_whole_of_the_last_token(backend):
+    """The nucleus weighs 9. Taking 7.5, which top_p asks for, would give the token before."""
+    logits, uniform = (
+        np.tile(np.log(np.float32([2, 4, 1, 3])), (3, 1)),
+        np.float32([0.4, 0.5, 0.85]),
+    )
+    assert ops.sample(logits, uniform=uniform, top_p=0.75, backend=backend).tolist() == [1, 3, 0]
+
+
 def test_tiny_top_p_keeps_the_best(backend):
     logits = jnp.array([0, 3, 1], jnp.bfloat16)
     assert ops.sample(logits, uniform=0.99, top_p=1e-8, backend=backend) == 1

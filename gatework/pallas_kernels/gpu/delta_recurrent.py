@@ -3,8 +3,6 @@
 It serves the decode step, and sequences whose products must not go through the tensor cores.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -15,6 +13,7 @@ from jaxtyping import Array, Float
 from gatework.pallas_kernels.arrays import pad_last
 from gatework.pallas_kernels.gpu.hardware import Ref
 from gatework.pallas_kernels.gpu.registers import along, load, options, store
+from gatework.pallas_kernels.launch import launcher
 
 _KEY_LANES = 8
 
@@ -33,7 +32,7 @@ def _decay(g: Float[Array, ""]) -> Float[Array, ""]:
     return jnp.where(jnp.abs(g) < 0.125, series, jnp.exp(g))
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "tiled", "trace_every"))
+@launcher(by_row=6)
 def recurrent(
     q: Float[Array, "#B T Hk K"],
     k: Float[Array, "#B T Hk K"],
@@ -54,6 +53,7 @@ def recurrent(
     columns = 16 * vector
     q, k, v = pad_last(q, _KEY_LANES), pad_last(k, _KEY_LANES), pad_last(v, columns)
     state = pad_last(state, _KEY_LANES, columns)
+    state_ref = jax.new_ref(state)  # updated in place, if the caller has no more use for it
     shape = (state.shape[2], columns)
     # Warps split the columns, so sums over the key axis stay inside a warp.
     layout = plgpu.Layout.TILED(
@@ -64,7 +64,7 @@ def recurrent(
     )
 
     def recurrent_delta_kernel(*refs: Ref) -> None:
-        q_ref, k_ref, v_ref, g_ref, beta_ref, state_ref, *trace_refs, out_ref, final_ref = refs
+        q_ref, k_ref, v_ref, g_ref, beta_ref, *trace_refs, out_ref = refs
         row, head = lax.axis_index("batch"), lax.axis_index("head")
         part = pl.ds(lax.axis_index("part") * columns, columns)
         source = key_head(head, key_heads, heads, tiled)
@@ -95,18 +95,19 @@ def recurrent(
 
         state = load(state_ref.at[row, head, :, part], layout)
         state = step(0, state) if length == 1 else lax.fori_loop(0, length, step, state)
-        store(final_ref.at[row, head, :, part], state)
+        store(state_ref.at[row, head, :, part], state)
 
-    out_type = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (v, state)]
+    out_type = [jax.ShapeDtypeStruct(v.shape, v.dtype)]
     if trace_every:
         traced = (batch, pl.cdiv(length, trace_every), *state.shape[1:])
         out_type.insert(0, jax.ShapeDtypeStruct(traced, jnp.float32))
-    *traces, out, state = plgpu.kernel(
+    *traces, out = plgpu.kernel(
         recurrent_delta_kernel,
         out_type=out_type,
         grid=(batch, heads, v.shape[3] // columns),
         grid_names=("batch", "head", "part"),
         compiler_params=options(unsafe_no_auto_barriers=True),
-    )(q, k, v, g, beta, state)
+    )(q, k, v, g, beta)
+    state = jax.freeze(state_ref)
     unpadded = (..., slice(key_size), slice(value_size))
     return *(trace[unpadded] for trace in traces), out[..., :value_size], state[unpadded]

@@ -17,7 +17,7 @@ from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info
 from jaxtyping import Array, Float, Int32
 
 from gatework.pallas_kernels.arrays import pad_last
-from gatework.pallas_kernels.tpu.launch import launcher
+from gatework.pallas_kernels.launch import launcher
 from gatework.pallas_kernels.tpu.tiles import LANES, SUBLANES, operand_dtype
 
 _BLOCK, _BLOCK_BYTES = 512, 2**18

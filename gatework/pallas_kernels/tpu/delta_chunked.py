@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from gatework.pallas_kernels.arrays import pad_last
-from gatework.pallas_kernels.tpu.launch import launcher
+from gatework.pallas_kernels.launch import launcher
 from gatework.pallas_kernels.tpu.tiles import LANES, Ref, iota, multiply, operand_dtype, options
 
 # Value heads with one key head run together: they share its products, and fill each other's waits.

@@ -15,7 +15,7 @@ from jaxtyping import Array, DTypeLike, Float, Int32
 from gatework.formats import Quantized
 from gatework.formats.packing import TILE_WORDS
 from gatework.formats.quantized import Q8_0_ZERO
-from gatework.pallas_kernels.tpu.launch import launcher
+from gatework.pallas_kernels.launch import launcher
 from gatework.pallas_kernels.tpu.tiles import LANES, SUBLANES, Ref, multiply, operand_dtype, options
 
 FEWEST_ROWS = 2 * SUBLANES  # a tile of bfloat16

@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int32
 
 from gatework.pallas_kernels.arrays import INT_MIN, ordered_bits
-from gatework.pallas_kernels.tpu.launch import launcher
+from gatework.pallas_kernels.launch import launcher
 from gatework.pallas_kernels.tpu.tiles import LANES, Ref, iota, options
 
 _TAKEN, _NAN_RANK = INT_MIN, INT_MIN + 1

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int32
 
 from gatework.pallas_kernels.arrays import INT_MAX, INT_MIN, ordered_bits, pad_last
-from gatework.pallas_kernels.tpu.launch import launcher
+from gatework.pallas_kernels.launch import launcher
 from gatework.pallas_kernels.tpu.tiles import LANES, SUBLANES, Ref, iota, options
 
 # Short rows share a block, so that one's reductions overlap another's.

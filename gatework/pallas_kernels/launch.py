@@ -1,4 +1,4 @@
-"""Makes a function that calls TPU kernels work under `vmap`, `shard_map` and 64-bit mode."""
+"""Makes a function that calls kernels work under `vmap`, `shard_map` and 64-bit mode."""
 
 import functools
 from collections.abc import Callable
