@@ -12,7 +12,7 @@ from benchmarks.workloads import TOP_EXPERTS, Delta, Grouped, Linear, Route, Sam
 from gatework import ops
 from gatework.formats import Quantized
 from gatework.ops import backends
-from gatework.ops.tiles import for_kernel
+from gatework.ops.tiles import for_kernel, worth_sorting
 
 
 def copy_bandwidth():
@@ -64,6 +64,9 @@ def grouped(work, backend, x, weights, experts):
     """As for the peer, putting the rows in order is not timed."""
     if backend == "xla":
         return None
+    if backend == "gpu" and not worth_sorting(experts[:, None], len(weights)):
+        each_row = backends.kernels("gpu", "row_products").each_row
+        return timed(lambda *a: [each_row(*a, x.dtype)[:, 0]], x, weights, experts[:, None])
     tiles = for_kernel(backend, experts[:, None], x.dtype, weights)
     call = backends.kernels(backend, "products").grouped
     out, time = timed(call, x[tiles.tokens], weights, tiles.experts, tiles.used)

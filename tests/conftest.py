@@ -18,6 +18,7 @@ ON_HOPPER = why_not_hopper() is None
 ON_TPU = why_not_tpu() is None
 INTERPRETED = {"auto": False, "xla": False, "gpu": not ON_HOPPER, "tpu": not ON_TPU}
 race_verdicts = []
+on_hopper = pytest.mark.skipif(not ON_HOPPER, reason="too slow to interpret")
 
 
 def further(*values):

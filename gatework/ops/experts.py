@@ -13,16 +13,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 from gatework.formats import Quantized
 from gatework.ops import checks
 from gatework.ops.backends import Backend, dispatch, kernels, with_gradient_of
-from gatework.ops.linear import (
-    GPU_DRAWBACK,
-    Weight,
-    gpu_limit,
-    multiply_and_sum,
-    product,
-    tpu_limit,
-)
+from gatework.ops.linear import Weight, gpu_limit, multiply_and_sum, product, tpu_limit
 from gatework.ops.route import Routing
-from gatework.ops.tiles import Chosen, by_expert, for_kernel, tiling
+from gatework.ops.tiles import Chosen, by_expert, for_kernel, tiling, worth_sorting
 
 type Activation = Callable[[Array, Array], Array]
 
@@ -91,7 +84,6 @@ def run_experts(
         xla=_xla,
         gpu=_gpu,
         limit=functools.partial(gpu_limit, gate_up, down),
-        drawback=GPU_DRAWBACK,
         tpu=_tpu,
         tpu_limit=functools.partial(tpu_limit, gate_up, down),
         tpu_drawback="the kernel would copy every float16 expert to float32" if widens else None,
@@ -203,6 +195,11 @@ def _only_if(
 def _through_kernel(
     backend: str, settings: _Settings, rows: Array, chosen: Chosen, gate_up: Weight, down: Weight
 ) -> Float[Array, "pairs D"]:
+    if backend == "gpu" and not worth_sorting(chosen, down.shape[0]):
+        each_row = kernels("gpu", "row_products").each_row
+        both = each_row(rows, gate_up, chosen, rows.dtype).reshape(chosen.size, -1)
+        hidden = settings.activation(*jnp.split(both, 2, axis=-1)).astype(rows.dtype)
+        return each_row(hidden, down, chosen.reshape(-1, 1), jnp.float32)[:, 0]
     grouped = kernels(backend, "products").grouped
     tiles = for_kernel(backend, chosen, rows.dtype, gate_up, down)
     both = grouped(rows[tiles.tokens], gate_up, tiles.experts, tiles.used)

@@ -18,8 +18,6 @@ from gatework.ops.backends import Backend, dispatch, kernels, unless_plain, with
 
 type Weight = Float[Array, "*batch out in"] | Quantized
 
-GPU_DRAWBACK = "its kernel has not yet run on a GPU; name backend='gpu' to use it"
-
 _TPU_WIDTH = 2**15
 
 
@@ -47,7 +45,6 @@ def linear(
         xla=product,
         gpu=_gpu,
         limit=functools.partial(gpu_limit, weight),
-        drawback=GPU_DRAWBACK,
         tpu=_tpu,
         tpu_limit=functools.partial(tpu_limit, weight),
     )

@@ -25,6 +25,11 @@ class Tiles(NamedTuple):
         return rows.at[self.slots].get(mode="clip").astype(jnp.float32)
 
 
+def worth_sorting(chosen: Chosen, count: int) -> bool:
+    """On a GPU: whether enough pairs share an expert to pay for the kernels that sort them."""
+    return len(chosen) > 1 and chosen.size > count // 4
+
+
 def for_kernel(backend: str, chosen: Chosen, dtype: DTypeLike, *weights: Weight) -> Tiles:
     """Tiles that a backend's grouped product takes with each of these stacks of experts."""
     count = weights[0].shape[0]
@@ -34,8 +39,6 @@ def for_kernel(backend: str, chosen: Chosen, dtype: DTypeLike, *weights: Weight)
     else:
         sizes = kernels("gpu", "product_tiling")
         largest = min(sizes.most_rows(dtype, weight) for weight in weights)
-        if chosen.size <= count // 4:  # few pairs share an expert, and sorting takes kernels
-            return _one_for_each_pair(chosen, count, sizes.FEWEST_ROWS)
     tile_rows, most_tiles = tiling(chosen.size, count, sizes.FEWEST_ROWS, largest)
     return by_expert(chosen, count, most_tiles, tile_rows)
 
@@ -47,12 +50,6 @@ def tiling(pairs: int, count: int, smallest: int, largest: int) -> tuple[int, in
     # Half-empty tiles cost arithmetic and small ones cost weight reads: the mean load suits both.
     tile_rows = max(min(2 ** (pairs // count).bit_length() // 2, largest), smallest)
     return tile_rows, (pairs + min(count, pairs) * (tile_rows - 1)) // tile_rows
-
-
-def _one_for_each_pair(chosen: Chosen, count: int, tile_rows: int) -> Tiles:
-    rows = jnp.arange(chosen.size * tile_rows, dtype=jnp.int32)
-    tokens, experts = rows // (tile_rows * chosen.shape[1]), jnp.minimum(chosen.ravel(), count - 1)
-    return Tiles(tokens, rows[::tile_rows], experts.astype(jnp.int32), jnp.int32(chosen.size))
 
 
 def by_expert(chosen: Chosen, count: int, tiles: int, tile_rows: int) -> Tiles:

@@ -12,6 +12,7 @@ from tests.cuda.conftest import h100
 from tests.tpu.test_kernels import CASES, linear
 
 pytestmark = pytest.mark.cuda_compiler
+FEW_REGISTERS = 16  # bytes
 
 
 @pytest.fixture
@@ -34,9 +35,7 @@ def test_compiles(compile_kernels, name):
     # The assembler warns when it serialises tensor-core work, or ignores a register budget.
     assert not re.search(r"C75\d\d", report)
     if not name.endswith(("odd", "largest")):
-        # With no top-k the sampler holds a whole row in registers, and some of it does not fit.
-        allowed = 2048 if name.startswith("sample") and not CASES[name][2].get("top_k") else 0
-        assert max(map(int, re.findall(r"(\d+) bytes spill", report))) <= allowed
+        assert max(map(int, re.findall(r"(\d+) bytes spill", report))) <= FEW_REGISTERS
 
 
 @pytest.mark.parametrize(

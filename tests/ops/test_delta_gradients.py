@@ -9,9 +9,9 @@ import pytest
 
 from gatework import ops
 from tests import references
-from tests.conftest import further
+from tests.conftest import further, on_hopper
 from tests.ops.test_backends import spec
-from tests.ops.test_gated_delta import inputs, on_hopper, random_state
+from tests.ops.test_gated_delta import inputs, random_state
 from tests.references import f64
 
 BAR = {"float32": 3e-6, "bfloat16": 5e-3, "float16": 1e-3}

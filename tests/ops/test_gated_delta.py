@@ -7,11 +7,10 @@ import pytest
 
 from gatework import ops
 from tests import references
-from tests.conftest import ON_HOPPER, further
+from tests.conftest import further, on_hopper
 from tests.references import delta_inputs, relative_error
 
 BAR = {"float32": 2e-6, "bfloat16": 5e-3, "float16": 1e-3}
-on_hopper = pytest.mark.skipif(not ON_HOPPER, reason="too slow to interpret")
 both_kernels = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 
 

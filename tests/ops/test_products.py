@@ -12,7 +12,7 @@ from gatework.formats.schemes import quantize_array, scheme
 from gatework.ops.experts import run_experts
 from gatework.pallas_kernels.gpu.hardware import interpreting
 from tests import references
-from tests.conftest import further
+from tests.conftest import further, on_hopper
 from tests.references import f64, relative_error
 
 BAR = {"float32": 1e-6, "bfloat16": 6e-3, "float16": 1e-3}
@@ -84,6 +84,29 @@ def test_quantized_linear_over_several_blocks(backend, format, rows, outputs, wi
     exact = x @ f64(weight.dequantize()).T
     errors = np.abs(ops.linear(x, weight, backend=backend) - exact)
     assert (errors < 1e-5 * np.abs(f64(weight.dequantize())).sum(axis=1)).all()
+
+
+@pytest.mark.parametrize(
+    ("format", "rows", "outputs", "width"),
+    [
+        further("q8_0", 1, 9, 4096),
+        further("affine4", 1, 40, 2112),
+        further("affine8", 1, 1, 64),
+        further("q8_0", 16, 8, 1312),
+        further("affine4", 300, 8, 192),
+        *(
+            pytest.param(format, rows, *sizes, marks=on_hopper)
+            for format, sizes in (("q8_0", (2816, 704)), ("affine4", (1027, 12288)))
+            for rows in (1, 5, 32, 64, 128, 600)
+        ),
+    ],
+)
+def test_every_way_of_cutting_up_a_product(backend, format, rows, outputs, width):
+    rng = np.random.default_rng(0)
+    x, weight = (jnp.asarray(rng.standard_normal((n, width)), "bfloat16") for n in (rows, outputs))
+    weight = quantized(weight, format)
+    out = ops.linear(x, weight, backend=backend)
+    assert relative_error(out, f64(x) @ f64(weight.dequantize()).T) < BAR["bfloat16"]
 
 
 @pytest.mark.parametrize(("bits", "rows"), [(2, 1), (3, 4), (5, 1), (6, 0)])
@@ -164,6 +187,7 @@ def expert_inputs(tokens, count, dtype="float32", k=2, width=24, inner=10):
     ("tokens", "count", "dtype"),
     [
         further((), 8, "float32"),
+        further((2,), 16, "bfloat16"),
         further((3, 37), 7, "float32"),
         ((5,), 16, "bfloat16"),
         further((40,), 64, "float16"),

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from gatework import ops
-from tests.conftest import ON_HOPPER, further
+from tests.conftest import further, on_hopper
 from tests.references import allowed_tokens
 
 inf, nan = np.inf, np.nan
-on_hopper = pytest.mark.skipif(not ON_HOPPER, reason="too slow to interpret")
 
 
 def assert_follows_rule(tokens, logits, top_k=0, **per_row):

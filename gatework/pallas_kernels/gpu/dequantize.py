@@ -1,11 +1,10 @@
-"""Turns planes of codes into the tensor cores' left operand, without leaving the registers.
+"""Turns planes of codes into floats, without leaving the registers.
 
 Converting an integer is slow, so a code is written into the mantissa of a power of two, which is
 then subtracted. Results are exact because the compiler fuses each product with its sum. The
 interpreter does not, so it takes the plain float32 route to the same values.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,12 +21,11 @@ from jaxtyping import Array, DTypeLike, Float, UInt16
 from gatework.formats.packing import TILE_WORDS
 from gatework.formats.quantized import Q8_0_ZERO
 from gatework.pallas_kernels.gpu.hardware import interpreting
-from gatework.pallas_kernels.gpu.registers import along
+from gatework.pallas_kernels.gpu.registers import Layout, along
 
 _WGMMA = plgpu.Layout.WGMMA
-# In float32 a code is the second byte. That leaves the power short enough that its product with
-# a float16 scale is exact.
-_POWERS = {"float32": 2**15, "float16": 2**10, "bfloat16": 2**7}
+# The assembler would spend two instructions on this.
+_MASK_AND_SET = "lop3.b32 $0, $1, {}, {}, 0xEA;"
 
 
 def group_values(
@@ -40,45 +38,70 @@ def group_values(
     # Where 16 bits hold the codes and the scales, one fused instruction rounds two values.
     paired = bits == 4 and all(values.dtype == dtype for values in scale_and_bias)
     working = jnp.dtype(dtype if paired and not interpreting() else jnp.float32)
-    slots = [_plus_power(words, shift, bits, working) for shift in range(0, 16, bits)]
+    scale, *bias = (values.astype(working) for values in scale_and_bias)
+    shifts = range(0, 16, bits)
+    slots = [_plus_power(words, shift, bits, working, _WGMMA) for shift in shifts]
+    powers = [_power(shift, bits, working) for shift in shifts]
+    if bias or interpreting():
+        slots = [slot - power for slot, power in zip(slots, powers, strict=True)]
+        offset = bias[0] if bias else scale * -Q8_0_ZERO
+    else:
+        offset = scale * -(powers[0] + Q8_0_ZERO)
     tiles = range(0, words.shape[1], TILE_WORDS)
     codes = jnp.concatenate([slot[:, at : at + TILE_WORDS] for at in tiles for slot in slots], 1)
-    scale, *bias = (values.astype(working) for values in scale_and_bias)
-    power = float(_POWERS[working.name])
-    if bias or interpreting():
-        codes, offset = codes - power, bias[0] if bias else scale * -Q8_0_ZERO
-    else:
-        offset = scale * -(power + Q8_0_ZERO)
     scale, offset = (along(0, values, codes.shape, _WGMMA) for values in (scale, offset))
     return (codes * scale + offset).astype(dtype)
 
 
-def _plus_power(words: Array, shift: int, bits: int, dtype: np.dtype) -> Array:
-    """The power of two for `dtype`, plus the code that starts at bit `shift` of each word."""
-    mask = 2**bits - 1
+def code_values(
+    words: UInt16[Array, "*shape"], shift: int, bits: int, zero: int, layout: Layout
+) -> Float[Array, "*shape"]:
+    """The code that starts at bit `shift` of each word, less `zero`, in float32."""
+    wide = np.dtype("float32")
+    return _plus_power(words, shift, bits, wide, layout) - (_power(shift, bits, wide) + zero)
+
+
+def _power(shift: int, bits: int, dtype: np.dtype) -> float:
+    """The power of two in whose mantissa the code counts whole numbers."""
+    if dtype.itemsize == 2:
+        return 2.0 ** jnp.finfo(dtype).nmant
+    # Four bits stay where they are. Eight become the second byte, which leaves the power short
+    # enough that its product with a float16 scale is exact.
+    return 2.0 ** (23 - shift if bits == 4 else 15)
+
+
+def _plus_power(words: Array, shift: int, bits: int, dtype: np.dtype, layout: Layout) -> Array:
+    mask, power = 2**bits - 1, _power(shift, bits, dtype)
     if interpreting():
-        return ((words >> shift & mask).astype(jnp.float32) + _POWERS[dtype.name]).astype(dtype)
-    power = int(np.array(_POWERS[dtype.name], dtype).view(f"u{dtype.itemsize}"))
+        return ((words >> shift & mask).astype(jnp.float32) + power).astype(dtype)
+    pattern = int(np.array(power, dtype).view(f"u{dtype.itemsize}"))
 
     # Mosaic would take a register's two words apart to shift them, at twice the instructions.
-    def both_words(register: ir.Value) -> ir.Value:
-        int32, element = ir.IntegerType.get_signless(32), utils.dtype_to_ir_type(dtype)
-        number, pair = functools.partial(mgpu.c, ty=int32), utils.bitcast(register, int32)
-        if bits == 4:
-            masked = arith.andi(arith.shrui(pair, number(shift)), number(mask * 0x10001))
-            pair = masked if dtype.itemsize == 4 else arith.ori(masked, number(power * 0x10001))
+    def both_words(pair: ir.Value) -> list[ir.Value]:
+        def run(instruction: str, right_by: int = 0) -> ir.Value:
+            source = arith.shrui(pair, mgpu.c(right_by, pair.type))
+            return llvm.inline_asm(pair.type, [source], instruction, "=r,r")
+
+        if bits == 8:
+            return [run(f"prmt.b32 $0, $1, {pattern}, 0x76{shift // 8 + at}4;") for at in (0, 2)]
         if dtype.itemsize == 2:
-            return utils.bitcast(pair, ir.VectorType.get((2,), element))
-        byte = shift // 8 if bits == 8 else 0
-        picks = (f"prmt.b32 $0, $1, {power}, 0x76{byte + 2 * word}4;" for word in range(2))
-        values = [llvm.inline_asm(element, [pair], pick, "=f,r") for pick in picks]
-        return vector.from_elements(ir.VectorType.get((2,), element), values)
+            return [run(_MASK_AND_SET.format(mask * 0x10001, pattern * 0x10001), shift)]
+        return [run(_MASK_AND_SET.format(mask << shift, pattern), at) for at in (0, 16)]
+
+    def converted(register: ir.Value) -> ir.Value:
+        (count,), int32 = ir.VectorType(register.type).shape, ir.IntegerType.get_signless(32)
+        pairs = vector.bitcast(ir.VectorType.get((count // 2,), int32), register)
+        values = [
+            v for at in range(count // 2) for v in both_words(vector.extract(pairs, [], [at]))
+        ]
+        joined = vector.from_elements(ir.VectorType.get((len(values),), int32), values)
+        return vector.bitcast(ir.VectorType.get((count,), utils.dtype_to_ir_type(dtype)), joined)
 
     @plgpu.inline_mgpu(
-        arg_types=(_WGMMA,), return_type=plgpu.ShapeDtypeStruct(words.shape, dtype, layout=_WGMMA)
+        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(words.shape, dtype, layout=layout)
     )
     def each_register(_: Any, words: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        registers = np.vectorize(both_words, otypes=[object])(words.registers)
+        registers = np.vectorize(converted, otypes=[object])(words.registers)
         return mgpu.FragmentedArray(_registers=registers, _layout=words.layout, _is_signed=None)
 
     return each_register(words)

@@ -4,6 +4,7 @@ The stand-ins read and write the same data at the same points of the barrier pro
 race detection still covers the kernels that use them.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -41,6 +42,19 @@ def multiply(*products: Product) -> list[Float[Array, "m n"]]:
             plgpu.wgmma(accumulator, left, right.transpose((1, 0)) if transpose else right)
 
     return pl.run_state(issue)([plgpu.ACC.init(start) for start in starts])
+
+
+def accumulate(sums: Float[Array, "m n"], pairs: Iterable[tuple[Any, Ref]]) -> Float[Array, "m n"]:
+    """Adds each `left @ right.T`. The next pair is made while the tensor cores have the last."""
+    if interpreting():
+        return sum((_dot(Product(*pair, transpose_right=True)) for pair in pairs), sums)
+
+    def issue(accumulator: Ref) -> None:
+        for left, right in pairs:
+            plgpu.wgmma(accumulator, left, right.transpose((1, 0)))
+            plgpu.wgmma_wait(1)
+
+    return pl.run_state(issue)(plgpu.ACC.init(sums))
 
 
 def _start(product: Product) -> Float[Array, "m n"]:

@@ -21,23 +21,28 @@ from jaxtyping import Array, DTypeLike, Float, Int32
 from gatework.formats import Quantized
 from gatework.pallas_kernels.arrays import pad_last
 from gatework.pallas_kernels.gpu.dequantize import group_values, in_pieces
-from gatework.pallas_kernels.gpu.hardware import Product, Ref, interpreting, multiply
+from gatework.pallas_kernels.gpu.hardware import Ref, accumulate, interpreting
 from gatework.pallas_kernels.gpu.product_tiling import (
     FEWEST_ROWS,
+    FEWEST_SCALES,
     MULTIPROCESSORS,
-    SCALES,
     WORKERS,
     Stack,
     Tiling,
     most_rows,
     needs_float32,
+    scales_in_a_step,
     tiling_for,
 )
 from gatework.pallas_kernels.gpu.registers import load, options, store, swizzled
+from gatework.pallas_kernels.gpu.row_products import each_row
 
 _WGMMA = plgpu.Layout.WGMMA
 _SHARED_BYTES = 224 * 1024
-_MOST_STAGES = 8
+
+
+# Each tile's expert, and how many tiles are in use. With one weight there is no need to read them.
+type _Plan = tuple[Int32[Array, " tiles"], Int32[Array, " 1"]] | None
 
 
 class _Operands(NamedTuple):
@@ -51,24 +56,26 @@ class _Operands(NamedTuple):
 def linear(
     x: Float[Array, "rows in"], weight: Quantized, dtype: DTypeLike
 ) -> Float[Array, "rows out"]:
-    rows = min(max(pl.next_power_of_2(len(x)), FEWEST_ROWS), most_rows(x.dtype, weight))
-    tiles = pl.cdiv(len(x), rows)
-    experts, used = jnp.zeros(tiles, jnp.int32), jnp.int32(tiles)
-    return grouped(pad_last(x, rows, 1), weight[None], experts, used, dtype)[: len(x)]
+    if len(x) == 1:
+        return each_row(x, weight[None], None, dtype)[0]
+    most = most_rows(x.dtype, weight) * (1 if needs_float32(x.dtype, weight) else 2)
+    rows = min(max(pl.next_power_of_2(len(x)), FEWEST_ROWS), most)
+    return _in_tiles(pad_last(x, rows, 1), weight[None], None, rows, dtype)[: len(x)]
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "tiling"))
 def grouped(
     x: Float[Array, "tiles*rows in"],
     weight: Stack,
     experts: Int32[Array, " tiles"],
     used: Int32[Array, ""],
-    dtype: DTypeLike | None = None,
-    tiling: Tiling | None = None,
 ) -> Float[Array, "tiles*rows out"]:
     """Each tile times its expert's weight. Tiles from `used` on are skipped, and hold anything."""
-    dtype = jnp.dtype(dtype or x.dtype)
-    tiling = tiling or tiling_for(len(x) // len(experts), len(experts), x.dtype, weight)
+    return _in_tiles(x, weight, (experts, used[None]), len(x) // len(experts), x.dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("rows", "dtype"))
+def _in_tiles(x: Array, weight: Stack, plan: _Plan, rows: int, dtype: DTypeLike) -> Array:
+    dtype, tiling = jnp.dtype(dtype), tiling_for(rows, len(x) // rows, x.dtype, weight)
     # The copy engine fills the last stage and block with zeros, but takes only whole tiles.
     width = max(pl.cdiv(x.shape[1], 64) * 64, tiling.step)
     height = max(pl.cdiv(weight.shape[1], 8) * 8, WORKERS * tiling.outputs)
@@ -76,45 +83,52 @@ def grouped(
     if isinstance(weight, Quantized):
         codes, *per_group = jax.tree.leaves(weight)
         codes = pad_last(codes, height, width * weight.bits // 16)
-        arrays = _Operands(xs, codes, [pad_last(values, height, SCALES) for values in per_group])
+        scales = scales_in_a_step(tiling, weight)
+        arrays = _Operands(xs, codes, [_padded(values, height, scales) for values in per_group])
     else:
         arrays = _Operands(xs, pad_last(weight, height, width), [])
     finished = tiling.splits == 1 and dtype.itemsize == 2
-    out = _launch(arrays, experts, used[None], weight, tiling, dtype if finished else None)
+    out = _launch(arrays, plan, weight, tiling, dtype if finished else None)
     if not finished:
         out = out.sum(axis=0).swapaxes(1, 2).reshape(len(x), -1).astype(dtype)
     return out[:, : weight.shape[1]]
 
 
+def _padded(scales: Array, height: int, least: int) -> Array:
+    return pad_last(scales, height, least if scales.shape[-1] < least else FEWEST_SCALES)
+
+
 def _launch(
     arrays: _Operands,
-    experts: Int32[Array, " tiles"],
-    used: Int32[Array, " 1"],
+    plan: _Plan,
     weight: Any,
     tiling: Tiling,
     dtype: DTypeLike | None,
 ) -> Array:
     """Gives finished rows, or with no `dtype`, float32 sums [splits, tiles, outputs, rows]."""
-    rows, each, step, _, splits = tiling
+    rows, each, step, _, most_stages, splits = tiling
+    tiles = len(arrays.x[0]) // rows
+    scales = scales_in_a_step(tiling, weight) if arrays.per_group else 0
     block, (_, height, stored), width = WORKERS * each, arrays.matrix.shape, arrays.x[0].shape[1]
     blocks, steps = pl.cdiv(height, block), pl.cdiv(width, step) // splits
-    grid = min(len(experts) * blocks * splits, 2 if interpreting() else MULTIPROCESSORS)
+    grid = min(tiles * blocks * splits, 2 if interpreting() else MULTIPROCESSORS)
     words = step * stored // width
 
     def buffers(stages: int) -> _Operands:
         return _Operands(
             [swizzled((stages, rows, step), piece.dtype) for piece in arrays.x],
             swizzled((stages, block, words), arrays.matrix.dtype, stored),
-            [plgpu.SMEM((stages, block, SCALES), values.dtype) for values in arrays.per_group],
+            [plgpu.SMEM((stages, block, scales), values.dtype) for values in arrays.per_group],
         )
 
     sizes = [math.prod(ring.shape) * ring.dtype.itemsize for ring in jax.tree.leaves(buffers(1))]
-    stages = min((_SHARED_BYTES - WORKERS * rows * 128) // sum(sizes), _MOST_STAGES)
+    stages = min((_SHARED_BYTES - WORKERS * rows * 128) // sum(sizes), most_stages)
 
-    def product_kernel(sources: _Operands, experts_ref: Ref, used_ref: Ref, *refs: Any) -> None:
+    def product_kernel(sources: _Operands, plan_refs: Any, *refs: Any) -> None:
         out_ref, rings, outgoing, loaded, consumed = refs
         first_item, worker = lax.axis_index("block"), lax.axis_index("worker")
-        rounds = _divmod(used_ref[0] * (blocks * splits) - first_item + (grid - 1), grid)[0]
+        used = plan_refs[1][0] if plan_refs else tiles
+        rounds = _divmod(used * (blocks * splits) - first_item + (grid - 1), grid)[0]
 
         def item(round: Array) -> tuple[Array, Array, Array]:
             rest, split = _divmod(round * grid + first_item, splits)
@@ -127,7 +141,7 @@ def _launch(
 
         def fetch(round: Array) -> None:
             tile, first_output, split = item(round)
-            own = experts_ref[tile], pl.ds(first_output, block)
+            own = plan_refs[0][tile] if plan_refs else 0, pl.ds(first_output, block)
 
             @pl.loop(0, jnp.int32(steps))
             def _(index: Array) -> None:
@@ -139,15 +153,15 @@ def _launch(
 
                 copy(sources.matrix, rings.matrix, *own, pl.ds(at * words, words))
                 for pair in zip(sources.per_group, rings.per_group, strict=True):
-                    first = _divmod(at * (step // weight.group_size), SCALES)[0] * SCALES
-                    copy(*pair, *own, pl.ds(first, SCALES))
+                    first = _divmod(at * (step // weight.group_size), scales)[0] * scales
+                    copy(*pair, *own, pl.ds(first, scales))
                 for pair in zip(sources.x, rings.x, strict=True):
                     copy(*pair, pl.ds(tile * rows, rows), pl.ds(at * step, step))
 
         def compute(round: Array) -> None:
             tile, first_output, split = item(round)
 
-            def accumulate(index: Array, sums: Array) -> Array:
+            def add_step(index: Array, sums: Array) -> Array:
                 stage, mine = _divmod(round * steps + index, stages)[1], pl.ds(worker * each, each)
                 own = _Operands(
                     [ring.at[stage] for ring in rings.x],
@@ -155,14 +169,14 @@ def _launch(
                     [ring.at[stage, mine] for ring in rings.per_group],
                 )
                 plgpu.barrier_wait(loaded.at[stage])
-                for columns, values in _slabs(own, split * steps + index, weight, tiling):
-                    sums = _add_product(sums, values, [x.at[:, columns] for x in own.x])
+                slabs = _slabs(own, split * steps + index, weight, tiling)
+                sums = accumulate(sums, (pair for slab in slabs for pair in _pairs(own.x, *slab)))
                 plgpu.commit_smem()  # the loads above come before the next copy
                 plgpu.barrier_arrive(consumed.at[stage])
                 return sums
 
             zeros = plgpu.layout_cast(jnp.zeros((each, rows), jnp.float32), _WGMMA)
-            sums = lax.fori_loop(0, jnp.int32(steps), accumulate, zeros)
+            sums = lax.fori_loop(0, jnp.int32(steps), add_step, zeros)
             first_output += worker * each
             if dtype is None:
                 store(out_ref.at[split, tile, pl.ds(first_output, each)], sums)
@@ -187,9 +201,9 @@ def _launch(
             pl.loop(rounds * steps, rounds * steps + stages)(wait_until_free)
 
     if dtype is None:
-        out_type = jax.ShapeDtypeStruct((splits, len(experts), blocks * block, rows), jnp.float32)
+        out_type = jax.ShapeDtypeStruct((splits, tiles, blocks * block, rows), jnp.float32)
     else:
-        out_type = jax.ShapeDtypeStruct((len(experts) * rows, blocks * block), dtype)
+        out_type = jax.ShapeDtypeStruct((tiles * rows, blocks * block), dtype)
     return plgpu.kernel(
         product_kernel,
         out_type=out_type,
@@ -204,7 +218,7 @@ def _launch(
         num_threads=WORKERS + 1,
         thread_name="worker",
         compiler_params=options(),
-    )(arrays, experts, used)
+    )(arrays, plan)
 
 
 def _divmod(count: Array, size: int) -> tuple[Array, Array]:
@@ -218,7 +232,8 @@ def _slabs(own: _Operands, at: Array, weight: Stack, tiling: Tiling) -> Iterator
         yield slice(None), own.matrix if whole else plgpu.load(own.matrix, layout=_WGMMA)
         return
     words, size = plgpu.load(own.matrix, layout=_WGMMA), weight.group_size
-    first, width = _divmod(at * (tiling.step // size), SCALES)[1], size * weight.bits // 16
+    width, groups = size * weight.bits // 16, tiling.step // size
+    first = _divmod(at * groups, FEWEST_SCALES)[1] if groups < FEWEST_SCALES else 0
 
     def group(index: int) -> Array:
         scales = [load(ref.at[:, first + index], _WGMMA.reduce(1)) for ref in own.per_group]
@@ -228,13 +243,12 @@ def _slabs(own: _Operands, at: Array, weight: Stack, tiling: Tiling) -> Iterator
         )
 
     for start in range(0, tiling.step, tiling.slab):
-        groups = range(start // size, (start + tiling.slab) // size)
-        yield slice(start, start + tiling.slab), jnp.concatenate([*map(group, groups)], axis=1)
+        within = range(start // size, (start + tiling.slab) // size)
+        yield slice(start, start + tiling.slab), jnp.concatenate([*map(group, within)], axis=1)
 
 
-def _add_product(sums: Array, values: Any, xs: list[Ref]) -> Array:
+def _pairs(xs: list[Ref], columns: slice, values: Any) -> Iterator[tuple[Any, Ref]]:
     """Of the nine products of pieces, the three smallest are below float32's precision."""
     for order, left in enumerate([values] if len(xs) == 1 else in_pieces(values)):
         for right in xs[: len(xs) - order]:
-            (sums,) = multiply(Product(left, right, sums, transpose_right=True))
-    return sums
+            yield left, right.at[:, columns]

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, DTypeLike, Int32
 
@@ -27,6 +28,13 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike, within: int = 0) -> Ref:
     columns = math.gcd(128 // size, shape[-1], within)
     transforms = plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(columns * size)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def tiled(tiles: tuple[tuple[int, ...], ...], warps: int, lanes: tuple[int, ...]) -> Layout:
+    """A layout whose tiles may have axes of size 1, which Mosaic wants taken out."""
+    loose = mgpu.TiledLayout(plgpu.Tiling(tiles), (warps,), lanes, -1, _check_canonical=False)
+    tidy = loose.canonicalize()
+    return plgpu.Layout.TILED(tidy.tiling, tidy.warp_dims, tidy.lane_dims, tidy.vector_dim)
 
 
 def row_per_warp(vector: int = 1) -> Layout:

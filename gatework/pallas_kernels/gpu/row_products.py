@@ -1,0 +1,138 @@
+"""Products in which each row reads a weight of its own, as in decoding one sequence.
+
+Nothing is used twice, so there is no pipeline to fill and no call for the tensor cores. Many small
+blocks load 16 bytes a lane straight into registers. No weight is rounded.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, DTypeLike, Float, Int32
+
+from gatework.formats import Quantized
+from gatework.formats.packing import TILE_WORDS
+from gatework.formats.quantized import Q8_0_ZERO
+from gatework.pallas_kernels.arrays import pad_last
+from gatework.pallas_kernels.gpu.dequantize import code_values
+from gatework.pallas_kernels.gpu.hardware import Ref
+from gatework.pallas_kernels.gpu.product_tiling import Stack
+from gatework.pallas_kernels.gpu.registers import (
+    LANES,
+    WARPS,
+    Layout,
+    iota,
+    load,
+    options,
+    store,
+    tiled,
+)
+
+
+class _Window(NamedTuple):
+    """The words that a block loads at once. A lane holds one tile of each of a few outputs."""
+
+    shape: tuple[int, int, int, int]  # outputs, groups, tiles in a group, words in a tile
+    layout: Layout
+
+    @staticmethod
+    def within(outputs: int, groups: int, tiles: int, each: int) -> "_Window":
+        side_by_side = min(LANES // tiles, 1 << groups.bit_length() - 1)
+        in_a_warp = LANES // (side_by_side * tiles), side_by_side, tiles, TILE_WORDS
+        # Warps split the columns if that comes out even, and otherwise the outputs.
+        axis = int(groups % (WARPS * side_by_side) == 0)
+        height, *rest = (size * WARPS if n == axis else size for n, size in enumerate(in_a_warp))
+        layout = tiled(((height, *rest), in_a_warp), warps=axis - 8, lanes=(-4, -3, -2))
+        block = height * max(min(each, outputs // height), 1)
+        return _Window((block, rest[0], tiles, TILE_WORDS), layout)
+
+    def by_word(self, columns: Float[Array, "groups tiles words"]) -> Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(columns, self.shape, (1, 2, 3)), self.layout)
+
+    def by_tile(self, values: Array, *axes: int) -> Float[Array, "outputs groups tiles"]:
+        spread = lax.broadcast_in_dim(values.astype(jnp.float32), self.shape[:3], axes)
+        return plgpu.layout_cast(spread, self.layout.reduce(3))
+
+
+def _tile_sums(
+    window: _Window, weight: Stack, weight_refs: list[Ref], x_ref: Ref
+) -> Float[Array, "outputs groups tiles"]:
+    words = load(weight_refs[0], window.layout)
+    per_group = [load(ref, window.layout.reduce((2, 3))) for ref in weight_refs[1:]]
+    slots = (x_ref.at[:, :, slot] for slot in range(x_ref.shape[2]))
+    xs = [load(ref, window.layout.reduce(0)).astype(jnp.float32) for ref in slots]
+    if not isinstance(weight, Quantized):
+        return (words.astype(jnp.float32) * window.by_word(xs[0])).sum(axis=3)
+    zero = Q8_0_ZERO if weight.biases is None else 0
+    products = (
+        code_values(words, slot * weight.bits, weight.bits, zero, window.layout) * window.by_word(x)
+        for slot, x in enumerate(xs)
+    )
+    scale, *bias = (window.by_tile(values, 0, 1) for values in per_group)
+    sums = functools.reduce(jnp.add, products).sum(axis=3) * scale
+    if bias:
+        sums += bias[0] * window.by_tile(functools.reduce(jnp.add, xs).sum(axis=2), 1, 2)
+    return sums
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def each_row(
+    x: Float[Array, "tokens in"],
+    weight: Stack,
+    experts: Int32[Array, "tokens k"] | None,
+    dtype: DTypeLike,
+) -> Float[Array, "tokens k out"]:
+    """An expert past the last is read as the last. With no `experts`, a token takes the first."""
+    count, outputs = weight.shape[:2]
+    tokens, k = (len(x), 1) if experts is None else experts.shape
+    slots, tiles = 1, 1
+    if isinstance(weight, Quantized):
+        slots, tiles = 16 // weight.bits, weight.group_size * weight.bits // (16 * TILE_WORDS)
+    x = pad_last(x, TILE_WORDS).reshape(tokens, -1, tiles, slots, TILE_WORDS)
+    groups = x.shape[1]
+    window = _Window.within(outputs, groups, tiles, each=max(2 * slots, 4))
+    block, span = window.shape[:2]
+    height = max(outputs, block)
+    matrix, *per_group = jax.tree.leaves(weight)
+    matrix = pad_last(matrix, height, TILE_WORDS).reshape(count, height, groups, tiles, TILE_WORDS)
+
+    def row_product_kernel(x_ref: Ref, refs: list[Ref], experts_ref: Ref, out_ref: Ref) -> None:
+        token, place = lax.axis_index("token"), lax.axis_index("place")
+        expert = 0 if experts is None else jnp.minimum(experts_ref[token, place], count - 1)
+        first_output = lax.axis_index("block") * block
+        # A window past the end slides back, and what it repeats is dropped.
+        own = pl.ds(jnp.minimum(first_output, height - block), block)
+
+        def sums_from(first: Any) -> Array:
+            columns = pl.ds(first, span)
+            weight_refs = [ref.at[expert, own, columns] for ref in refs]
+            return _tile_sums(window, weight, weight_refs, x_ref.at[token, columns])
+
+        if groups // span == 1:
+            sums = sums_from(0)
+        else:
+            zeros = jnp.zeros(window.shape[:3], jnp.float32)
+            sums = plgpu.layout_cast(zeros, window.layout.reduce(3))
+            turns = jnp.int32(groups // span)
+            sums = lax.fori_loop(0, turns, lambda turn, sums: sums + sums_from(turn * span), sums)
+        if groups % span:
+            fresh = iota(sums.shape, 1, window.layout.reduce(3)) >= -groups % span
+            sums += jnp.where(fresh, sums_from(groups - span), 0.0)
+        results = sums.sum(axis=2).sum(axis=1).astype(dtype)
+        store(out_ref.at[token, place, pl.ds(first_output, block)], results)
+
+    blocks = pl.cdiv(height, block)
+    out = plgpu.kernel(
+        row_product_kernel,
+        out_type=jax.ShapeDtypeStruct((tokens, k, blocks * block), dtype),
+        grid=(tokens, k, blocks),
+        grid_names=("token", "place", "block"),
+        compiler_params=options(unsafe_no_auto_barriers=True),
+    )(x, [matrix, *(pad_last(values, height, 1) for values in per_group)], experts)
+    if height % block:
+        return jnp.concatenate([out[..., :-block], out[..., -(height % block) :]], axis=-1)
+    return out[..., :outputs]
