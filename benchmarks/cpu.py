@@ -5,44 +5,23 @@ python -m benchmarks.cpu transformers  # in an environment with PyTorch
 """
 
 import argparse
-import time
+
+from benchmarks import wall
 
 MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
-PROMPT, DECODED = list(range(100, 132)), 64
-SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
-
-
-def speed(generate):
-    """Tokens a second after the first, from the best of three."""
-
-    def seconds(count):
-        start = time.perf_counter()
-        assert len(generate(count)) == count
-        return time.perf_counter() - start
-
-    few, many = (min(seconds(count) for _ in range(3)) for count in (1, DECODED + 1))
-    return DECODED / (many - few)
+VOCABULARY, DECODED = 49152, 64
 
 
 def gatework(name, format):
     import gatework as gw
 
-    model, _ = gw.load(name, quantize=None if format == "bfloat16" else format)
-    return lambda n: gw.generate_tokens(model, [PROMPT], max_new_tokens=n, eos=(), **SAMPLING)[0]
+    return wall.by_gatework(gw.load(name, quantize=None if format == "bfloat16" else format)[0])
 
 
 def transformers(name, format):
-    import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=format)
-
-    def generate(count):
-        lengths = {"min_new_tokens": count, "max_new_tokens": count}
-        tokens = model.generate(torch.tensor([PROMPT]), do_sample=True, **lengths, **SAMPLING)
-        return tokens[0, len(PROMPT) :]
-
-    return generate
+    return wall.by_transformers(AutoModelForCausalLM.from_pretrained(name, dtype=format))
 
 
 if __name__ == "__main__":
@@ -54,4 +33,5 @@ if __name__ == "__main__":
     for name in MODELS:
         for format in arguments.formats:
             generate = libraries[arguments.library](name, format)
-            print(f"{name}, {format}: {speed(generate):.1f} tokens/s", flush=True)
+            step = wall.step_seconds(generate, wall.prompts(VOCABULARY), DECODED)
+            print(f"{name}, {format}: {1 / step:.1f} tokens/s", flush=True)

@@ -1,105 +1,99 @@
 """Times generation, and checks the kernels against plain JAX on the same weights.
 
 python -m benchmarks.models qwen3.5-9b
+
+Compiled programs are kept on disk only if JAX_COMPILATION_CACHE_DIR is set.
 """
 
 import argparse
-import time
-from concurrent.futures import ThreadPoolExecutor
+import os
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 import gatework as gw
-from gatework.generation import sampling
-from gatework.generation.programs import COMPILER_OPTIONS, programs_for
+from benchmarks import agreement, wall
+from benchmarks.timing import timed
+from gatework.generation.programs import capacity_for
+from gatework.layers.weights import named_modules
 
-SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 0.9, "seed": 0}
-SHORT, DECODED, CHECKED, CHECKED_STEPS = 32, 128, 512, 64
-
-
-def seconds(model, prompt, new_tokens):
-    start = time.perf_counter()
-    gw.generate_tokens(model, [prompt], max_new_tokens=new_tokens, eos=(), **SAMPLING)
-    return time.perf_counter() - start
+PARTS = "first", "decode", "prefill", "scaling", "agreement"
+LARGE_BATCH, LONG_CONTEXT = 32, 32768
 
 
-def warm_speeds(model, tokens):
-    """Wall time through `generate_tokens`, best of three."""
-    few, many, prefill = (
-        min(seconds(model, prompt, count) for _ in range(3))
-        for prompt, count in ((tokens[:SHORT], 1), (tokens[:SHORT], DECODED + 1), (tokens, 1))
-    )
-    decode = DECODED / (many - few)
-    return f"decode {decode:.1f} tokens/s; first token after {len(tokens)}: {1000 * prefill:.0f} ms"
+def size(tree):
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def backends(model):
-    """What `gw.explain` says of the two programs that generation runs."""
-    weights, structure = jax.tree.flatten(model)
-    programs, cache = programs_for(structure), model.init_cache(1, 1024)
-    ids, draws = np.zeros((1, 64), np.int32), sampling.resolve("benchmark", model, 1, SAMPLING)
-    calls = gw.explain(programs.prefill.__wrapped__, weights, cache, ids, ids[:, 0])
-    calls += gw.explain(programs.decode.__wrapped__, weights, cache, ids[:, 0], *draws)
-    return " ".join(sorted({f"{call.op}:{call.backend}" for call in calls}))
+def active_bytes(model):
+    """Of the weights that one token reads."""
+    unread = size(model.embed) if model.head else 0
+    for layer in model.layers:
+        if experts := getattr(layer.ffn, "experts", None):
+            k = next(module.k for _, module in named_modules(layer.ffn) if hasattr(module, "k"))
+            unread += size(experts) * (1 - k / experts.count)
+    return size(model) - unread
 
 
-def compile_extend(model, length):
-    extend = jax.jit(lambda model, tokens, cache: model.extend(tokens, cache, check=False))
-    cache = jax.eval_shape(lambda: model.init_cache(1, 1024))
-    lowered = extend.lower(model, np.zeros((1, length), np.int32), cache)
-    return lowered.compile(compiler_options=COMPILER_OPTIONS)
+def read_bandwidth():
+    """Bytes in a second."""
+    data = jax.random.bits(jax.random.key(0), (2**28,), jnp.uint32)
+    return 1e6 * data.nbytes / timed(jnp.sum, data)[1]
 
 
-def logits_in_pieces(model, extend, pieces):
-    cache, results = model.init_cache(1, 1024), []
-    for piece in pieces:
-        logits, cache = extend(model, piece[None].astype(np.int32), cache)
-        results.append(np.asarray(logits)[0])
-    return np.concatenate(results)
+def memory(model, batch, length):
+    capacity = capacity_for(batch, length, model.context)
+    cache = size(jax.eval_shape(lambda model: model.init_cache(batch, capacity), model))
+    held = f"weights {size(model) / 1e9:.2f} GB, cache {cache / 1e9:.2f} GB"
+    if not (statistics := jax.devices()[0].memory_stats()):
+        return held
+    peak = statistics["peak_bytes_in_use"]
+    return f"{held}, peak so far {peak / 1e9:.2f} GB ({peak / (size(model) + cache):.3f}x)"
 
 
-def agreement(*logits):
-    actual, reference = (np.asarray(jax.nn.log_softmax(x[: len(logits[0])])) for x in logits)
-    divergence = (np.exp(reference) * (reference - actual)).sum(axis=-1, dtype=np.float64)
-    same = np.mean(actual.argmax(axis=-1) == reference.argmax(axis=-1))
-    return f"mean KL {divergence.mean():.1e}, same best token {same:.0%}"
+def build(arguments):
+    options = {"dtype": arguments.dtype, "quantize": arguments.quantize}
+    if arguments.model not in gw.models.PRESETS:
+        return gw.load(arguments.model, **options)[0]
+    depth = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
+    return gw.from_config(gw.models.PRESETS[arguments.model] | depth, **options)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a preset, a Hub id or a folder")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=set(PARTS) - {"scaling"})
     parser.add_argument("--prompt-tokens", type=int, default=8192)
     parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--quantize", help="a format, such as q8_0 or affine4")
     parser.add_argument("--layers", type=int, help="keeps only a preset's first layers")
     arguments = parser.parse_args()
-    jax.config.update("jax_enable_compilation_cache", False)
-    name = arguments.model
-    if name in gw.models.PRESETS:
-        depth = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
-        model = gw.from_config(gw.models.PRESETS[name] | depth, dtype=arguments.dtype)
-    else:
-        model, _ = gw.load(name, dtype=arguments.dtype)
-    tokens = np.random.default_rng(0).integers(model.vocabulary, size=arguments.prompt_tokens)
-    print(f"{name}, {model.dtype}, on {jax.devices()[0].device_kind}")
-    jax.block_until_ready(model)
-    print(f"first token, with compiling: {seconds(model, tokens[:SHORT], 1):.1f} s")
-
-    plain = gw.replace(model, backend="xla")
-    phases = tokens[None, :CHECKED], tokens[:CHECKED_STEPS, None]
-    checks = [(variant, pieces) for pieces in phases for variant in (model, plain)]
-    with ThreadPoolExecutor(5) as pool:  # all compile, and one alone runs on the device
-        warm_up = pool.submit(seconds, model, tokens, 1)
-        programs = list(pool.map(lambda check: compile_extend(check[0], check[1].shape[1]), checks))
-    logits = [
-        logits_in_pieces(m, f, pieces) for (m, pieces), f in zip(checks, programs, strict=True)
-    ]
-    print(f"backends: {backends(model)}")
-    print(f"prefill against backend='xla': {agreement(*logits[:2])}")
-    print(f"decode against backend='xla': {agreement(*logits[2:])}")
-    print(f"for scale, xla's decode against its own prefill: {agreement(logits[3], logits[1])}")
-    warm_up.result()
-    print(warm_speeds(model, tokens))
+    jax.config.update("jax_enable_compilation_cache", "JAX_COMPILATION_CACHE_DIR" in os.environ)
+    model = jax.block_until_ready(build(arguments))
+    generate, short = wall.by_gatework(model), wall.prompts(model.vocabulary)
+    print(f"{arguments.model}, {arguments.quantize or model.dtype}, {jax.devices()[0].device_kind}")
+    if "first" in arguments.parts:
+        print(f"first two tokens, with compiling: {wall.seconds(generate, short, 2):.1f} s")
+    if "decode" in arguments.parts:
+        step = wall.step_seconds(generate, short)
+        print(f"decode: {1 / step:.1f} tokens/s; {memory(model, 1, 256)}")
+    if "prefill" in arguments.parts:
+        length = arguments.prompt_tokens
+        seconds = wall.warm_seconds(generate, wall.prompts(model.vocabulary, length), 1)
+        print(
+            f"first token after {length}: {1000 * seconds:.0f} ms; {memory(model, 1, length + 1)}"
+        )
+    if "scaling" in arguments.parts:
+        for batch, length in (LARGE_BATCH, wall.SHORT), (1, LONG_CONTEXT):
+            seconds = wall.step_seconds(generate, wall.prompts(model.vocabulary, length, batch))
+            held = memory(model, batch, length + 130)
+            print(f"decode at batch {batch}, after {length}: {1000 * seconds:.2f} ms; {held}")
+    if "agreement" in arguments.parts:
+        agreement.report(model)
+    if "decode" in arguments.parts:  # last, because the profiler may slow what follows it
+        read, bandwidth = active_bytes(model), read_bandwidth()
+        print(f"decode reads {read / 1e9:.2f} GB: {read / step / bandwidth:.0%}", end=" ")
+        print(f"of the read bandwidth, {bandwidth / 1e12:.2f} TB/s")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Times gatework's kernels and its plain JAX forms. Prints one JSON record a line."""
 
+import functools
 import json
 import sys
 
@@ -8,7 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.timing import timed
-from benchmarks.workloads import TOP_EXPERTS, Delta, Grouped, Linear, Route, Sample, chosen
+from benchmarks.workloads import (
+    TOP_EXPERTS,
+    Delta,
+    DeltaGradient,
+    Grouped,
+    Linear,
+    Route,
+    Sample,
+    chosen,
+)
 from gatework import ops
 from gatework.formats import Quantized
 from gatework.ops import backends
@@ -25,10 +35,27 @@ def copy_bandwidth():
 
 
 def delta(work, backend, *inputs):
-    def call(q, k, v, g, beta, state):
-        if work.length > 1:
-            return ops.gated_delta(q, k, v, g, beta, initial_state=state, backend=backend)
-        return ops.gated_delta_step(*(x[:, 0] for x in (q, k, v, g, beta)), state, backend=backend)
+    if work.length > 1:
+        return timed(functools.partial(sequence, backend), *inputs)
+    token, state = [x[:, 0] for x in inputs[:5]], jax.new_ref(inputs[5])
+
+    @jax.jit
+    def in_place(token):
+        out, state[...] = ops.gated_delta_step(*token, state[...], backend=backend)
+        return out
+
+    results = in_place(token), state[...]
+    return results, timed(in_place, token)[1]
+
+
+def sequence(backend, q, k, v, g, beta, state):
+    return ops.gated_delta(q, k, v, g, beta, initial_state=state, backend=backend)
+
+
+def delta_gradient(work, backend, *inputs):
+    def call(*inputs):
+        results, pullback = jax.vjp(functools.partial(sequence, backend), *inputs[:6])
+        return *results, *pullback(inputs[6:])
 
     return timed(call, *inputs)
 
@@ -73,7 +100,14 @@ def grouped(work, backend, x, weights, experts):
     return [tiles.of_pairs(out)], time
 
 
-FORMS = {Delta: delta, Route: route, Sample: sample, Linear: linear, Grouped: grouped}
+FORMS = {
+    Delta: delta,
+    DeltaGradient: delta_gradient,
+    Route: route,
+    Sample: sample,
+    Linear: linear,
+    Grouped: grouped,
+}
 
 
 def records(work, backends):

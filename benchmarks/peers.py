@@ -8,7 +8,16 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from benchmarks.workloads import TOP_EXPERTS, Delta, Grouped, Linear, Route, Sample, chosen
+from benchmarks.workloads import (
+    TOP_EXPERTS,
+    Delta,
+    DeltaGradient,
+    Grouped,
+    Linear,
+    Route,
+    Sample,
+    chosen,
+)
 
 REPEATS = 10
 
@@ -25,7 +34,7 @@ def kernel_time(function, *arguments):
     return results, sum(event.device_time_total for event in profile.key_averages()) / REPEATS
 
 
-def fla(work, q, k, v, g, beta, state):
+def fla(work, q, k, v, g, beta, state, *cotangents):
     from fla.ops import gated_delta_rule as rules
 
     rule = (
@@ -66,6 +75,7 @@ def grouped_mm(work, x, weights, ends):
 
 PEERS = {
     Delta: {"fla-core": fla},
+    DeltaGradient: {"fla-core": fla},
     Route: {"torch": torch_route},
     Sample: {"torch": torch_sample, "flashinfer-python": flashinfer_sample},
     Linear: {"torch": cublas},

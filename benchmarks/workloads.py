@@ -4,6 +4,7 @@ Nothing here imports JAX or PyTorch, so that both sides run the same work in sep
 """
 
 import dataclasses
+import functools
 
 import gguf
 import ml_dtypes
@@ -14,6 +15,7 @@ from tests import references
 VOCABULARY, EXPERTS, TOP_EXPERTS = 248320, 256, 8
 DELTA_HEADS = (16, 32, 128, 128)
 CHECKED_OUTPUTS = 256
+ENDS = [0, 1, -2, -1]
 
 
 @dataclasses.dataclass
@@ -37,14 +39,43 @@ class Delta:
 
     def error(self, inputs, results):
         """Relative error in norm, for the last row's slowest and fastest pair of value heads."""
-        ends = [0, 1, -2, -1]
-        q, k = (x[-1:, :, [0, -1]] for x in inputs[:2])
-        rest = (x[-1:, :, ends] for x in inputs[2:5])
-        out, state = references.gated_delta(q, k, *rest, inputs[5][-1:, ends], keep_every=2**20)[:2]
-        actual = results[0].reshape(inputs[2].shape)[-1:, :, ends], results[1][-1:, ends]
+        out, state = references.gated_delta(*checked_heads(*inputs[:6]), keep_every=2**20)[:2]
+        actual = results[0].reshape(inputs[2].shape)[-1:, :, ENDS], results[1][-1:, ENDS]
         return max(map(references.relative_error, actual, (out, state)))
 
     tolerance = 5e-3
+
+
+@dataclasses.dataclass
+class DeltaGradient(Delta):
+    """The results, then every gradient. The peer's time is that of its forward pass alone."""
+
+    @property
+    def name(self):
+        return f"gated delta and its gradient, {self.batch}x{self.length}"
+
+    def inputs(self):
+        """The rule's own, then the cotangents of its two results."""
+        arrays, rng = super().inputs(), np.random.default_rng(2)
+        shapes = arrays[2].shape, arrays[5].shape
+        return *arrays, bfloat16_normal(rng, *shapes[0]), rng.standard_normal(shapes[1], np.float32)
+
+    def bytes_moved(self, inputs):
+        return 2 * sum(x.nbytes for x in inputs)
+
+    def error(self, inputs, results):
+        """The worst of any result or gradient, over the same heads."""
+        forward = super().error(inputs, results)
+        if len(results) == 2:
+            return forward
+        arrays, gradients = checked_heads(*inputs[:6]), checked_heads(*results[2:])
+        exact = references.delta_gradients(arrays, (inputs[6][-1:, :, ENDS], inputs[7][-1:, ENDS]))
+        return max(forward, *map(references.relative_error, gradients, exact))
+
+
+def checked_heads(q, k, v, g, beta, state):
+    per_token = (x[-1:, :, ENDS] for x in (v, g, beta))
+    return *(x[-1:, :, [0, -1]] for x in (q, k)), *per_token, state[-1:, ENDS]
 
 
 @dataclasses.dataclass
@@ -156,6 +187,12 @@ class Linear:
     tolerance = 5e-3
 
 
+@functools.lru_cache(1)
+def expert_weights(shape):
+    rng = np.random.default_rng(1)
+    return np.stack([bfloat16_normal(rng, *shape[1:]) for _ in range(shape[0])])
+
+
 @dataclasses.dataclass
 class Grouped:
     """Rows that are already sorted by expert, each times its expert's weight."""
@@ -170,8 +207,7 @@ class Grouped:
     def inputs(self):
         rng = np.random.default_rng(0)
         experts = np.sort(rng.integers(self.shape[0], size=self.rows, dtype=np.int32))
-        weights = np.stack([bfloat16_normal(rng, *self.shape[1:]) for _ in range(self.shape[0])])
-        return bfloat16_normal(rng, self.rows, self.shape[2]), weights, experts
+        return bfloat16_normal(rng, self.rows, self.shape[2]), expert_weights(self.shape), experts
 
     def bytes_moved(self, inputs):
         x, weights, experts = inputs
@@ -190,6 +226,7 @@ class Grouped:
 WORKLOADS = [
     Delta(1, 8192),
     Delta(4, 4096),
+    DeltaGradient(1, 8192),
     Delta(1, 1),
     Delta(64, 1),
     Route(1),

@@ -91,6 +91,36 @@ def gated_delta(q, k, v, g, beta, initial_state=None, mask=None, segment_ids=Non
     return out * (key_size**-0.5 if scale is None else scale), final, kept, new_values
 
 
+def delta_gradients(arrays, cotangents, mask=None, segment_ids=None, scale=None, **order):
+    q, k, v, g, beta, _ = arrays = [f64(x) for x in arrays]
+    _, final, states, written = gated_delta(*arrays, mask, segment_ids, scale, **order)
+    states = np.concatenate([states, final[:, None]], axis=1)
+    d_out, d_state = map(f64, cotangents)
+    d_out *= k.shape[-1] ** -0.5 if scale is None else scale
+    d_q, d_k, d_v, d_g, d_beta = map(np.zeros_like, arrays[:5])
+    heads, key_heads = np.arange(v.shape[2]), k.shape[2]
+    tiled = order.get("head_order") == "tiled"
+    source = heads % key_heads if tiled else heads // (len(heads) // key_heads)
+    for row, d in enumerate(d_state):
+        places = np.arange(v.shape[1]) if mask is None else np.flatnonzero(mask[row])
+        for n, t in reversed(list(enumerate(places))):
+            at, of_q, of_k = (row, t), (row % len(q), t, source), (row % len(k), t, source)
+            decay = np.exp(g[at])[:, None, None]
+            if segment_ids is not None and n > 0:
+                decay = decay * (segment_ids[at] == segment_ids[row, places[n - 1]])
+            decayed = decay * states[at]
+            np.add.at(d_q, of_q, np.matvec(states[row, t + 1], d_out[at]))
+            d += q[of_q][:, :, None] * d_out[at][:, None]
+            d_written = np.vecmat(k[of_k], d)
+            d_beta[at] = np.vecdot(d_written, v[at] - np.vecmat(k[of_k], decayed))
+            d_v[at] = beta[at][:, None] * d_written
+            np.add.at(d_k, of_k, np.matvec(d, written[at]) - np.matvec(decayed, d_v[at]))
+            d -= k[of_k][:, :, None] * d_v[at][:, None]
+            d_g[at] = (d * decayed).sum(axis=(1, 2))
+            d *= decay
+    return d_q, d_k, d_v, d_g, d_beta, d_state
+
+
 def delta_inputs(seed, batch, length, key_heads, heads, key_size, value_size):
     """Float32 q, k, v, g and beta as a model makes them: unit keys, fast and slow heads."""
     rng = np.random.default_rng(seed)

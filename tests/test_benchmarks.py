@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks import ours, timing
-from benchmarks.workloads import Delta, Grouped, Linear, Route, Sample
+from benchmarks.workloads import Delta, DeltaGradient, Grouped, Linear, Route, Sample
 from tests.conftest import further
 
 
@@ -14,6 +14,7 @@ from tests.conftest import further
     "work",
     [
         further(Delta(1, 1)),
+        Grouped(1, (3, 16, 64)),
         further(Route(3)),
         further(Sample(1, 50)),
         further(Linear("q8_0", 2, 128, 16)),
@@ -31,6 +32,16 @@ def test_right_results_pass_and_wrong_ones_do_not(backend, work, monkeypatch):
     results = [np.asarray(x) for x in measured[0]]
     assert work.error(inputs, results) <= work.tolerance
     assert work.error(inputs, [x // 2 for x in results]) > work.tolerance
+
+
+@pytest.mark.exhaustive
+def test_a_wrong_gradient_does_not_pass(monkeypatch):
+    monkeypatch.setattr(ours, "timed", lambda call, *arguments: (call(*arguments), 1.0))
+    work = DeltaGradient(1, 9)
+    inputs = work.inputs()
+    results = [np.asarray(x) for x in ours.delta_gradient(work, "xla", *inputs)[0]]
+    assert work.error(inputs, results) <= work.tolerance
+    assert work.error(inputs, [*results[:5], -results[5], *results[6:]]) > work.tolerance
 
 
 def test_the_timing_loop_runs_every_turn():

@@ -169,28 +169,21 @@ def _labelled(choice: Choice, form: Form, settings: Any) -> Form:
 def with_gradient_of(reference: Form) -> Callable[[Form], Form]:
     """Gives a kernel the reverse-mode derivative of its plain JAX form."""
 
-    def pullback(settings: Any, arrays: tuple[Any, ...], cotangent: Any) -> Any:
-        return jax.vjp(functools.partial(_typed, reference, settings), *arrays)[1](cotangent)
-
-    return with_pullback(pullback)
-
-
-def with_pullback(pullback: Form) -> Callable[[Form], Form]:
-    """Gives a kernel the derivative `pullback(settings, arrays, cotangent)`."""
+    def typed(form: Form, settings: Any, *arrays: Any) -> Any:
+        return varying_like(form(settings, *arrays), arrays)
 
     def decorate(kernel: Form) -> Form:
         def primal(settings: Any, *arrays: Any) -> Any:
-            return _typed(kernel, settings, *arrays)
+            return typed(kernel, settings, *arrays)
 
         def forward(settings: Any, *arrays: Any) -> Any:
             return primal(settings, *arrays), arrays
 
+        def backward(settings: Any, arrays: tuple[Any, ...], cotangent: Any) -> Any:
+            return jax.vjp(functools.partial(typed, reference, settings), *arrays)[1](cotangent)
+
         differentiable = jax.custom_vjp(primal, nondiff_argnums=(0,))
-        differentiable.defvjp(forward, pullback)
+        differentiable.defvjp(forward, backward)
         return differentiable
 
     return decorate
-
-
-def _typed(form: Form, settings: Any, *arrays: Any) -> Any:
-    return varying_like(form(settings, *arrays), arrays)

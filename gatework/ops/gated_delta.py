@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from gatework.ops import checks, delta_rule
-from gatework.ops.backends import Backend, dispatch, kernels, with_gradient_of, with_pullback
+from gatework.ops.backends import Backend, dispatch, kernels, with_gradient_of
 
 type HeadOrder = Literal["grouped", "tiled"]
 
@@ -235,12 +235,12 @@ def _forward_xla(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
 
 
 def _sequence_gpu(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
-    _, k, v, *_ = arrays = _fold_marks(*arrays)
+    q, k, v, *_ = arrays = _fold_marks(*arrays)
     # float16 has too little range for the gradient of a state.
     suits = v.dtype == jnp.bfloat16 and v.shape[-1] <= _TENSOR_CORE_SIZE and not settings.trace
-    if suits and _on_tensor_cores(settings, arrays[0], k, v):
-        return with_pullback(_backward_gpu)(_forward_gpu)(settings, *arrays)
-    return with_gradient_of(_forward_xla)(_forward_gpu)(settings, *arrays)
+    if suits and _on_tensor_cores(settings, q, k, v):
+        return kernels("gpu", "delta_backward").differentiable(*settings[:2], *arrays)
+    return _forward_gpu(settings, *arrays)
 
 
 def _on_tensor_cores(settings: _Settings, q: Array, k: Array, v: Array) -> bool:
@@ -248,21 +248,14 @@ def _on_tensor_cores(settings: _Settings, q: Array, k: Array, v: Array) -> bool:
     return fits and q.dtype == k.dtype == v.dtype != jnp.float32
 
 
+@with_gradient_of(_forward_xla)
 def _forward_gpu(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
     scale, tiled, chunk_size, trace = settings
     if _on_tensor_cores(settings, *arrays[:3]):
-        return kernels("gpu", "delta_chunked").chunked(
-            *arrays, scale=scale, tiled=tiled, trace=trace
-        )
+        chunked = kernels("gpu", "delta_chunked").chunked
+        return chunked(*arrays, scale=scale, tiled=tiled, trace=trace)[0]
     recurrent = kernels("gpu", "delta_recurrent").recurrent
     return recurrent(*arrays, scale=scale, tiled=tiled, trace_every=chunk_size if trace else None)
-
-
-def _backward_gpu(settings: _Settings, arrays: Any, cotangents: Any) -> tuple[Array, ...]:
-    gradients = kernels("gpu", "delta_backward").gradients
-    by_row = gradients(arrays, *cotangents, scale=settings.scale, tiled=settings.tiled)
-    pairs = zip(by_row, arrays, strict=True)
-    return tuple(d if len(d) == len(x) else d.sum(axis=0, keepdims=True) for d, x in pairs)
 
 
 @with_gradient_of(_sequence_xla)

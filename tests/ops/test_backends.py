@@ -64,7 +64,12 @@ def test_the_gradient_of_the_delta_rule_lowers_to_its_own_kernel():
         results, pullback = jax.vjp(functools.partial(ops.gated_delta, backend=backend), *arrays)
         return pullback(results)
 
-    traced = jax.jit(functools.partial(pulled_back, backend="gpu")).trace(*delta(1, 200))
+    mesh, rows = jax.make_mesh((1,), ("data",)), PartitionSpec("data")
+    own_rows = functools.partial(pulled_back, backend="gpu")
+    program = jax.shard_map(own_rows, mesh=mesh, in_specs=rows, out_specs=rows)
+    traced = jax.jit(program).trace(
+        *(x.update(sharding=jax.NamedSharding(mesh, rows)) for x in delta(1, 200))
+    )
     assert "delta_gradients_kernel" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 

@@ -12,40 +12,10 @@ from tests import references
 from tests.conftest import further, on_hopper
 from tests.ops.test_backends import spec
 from tests.ops.test_gated_delta import inputs, random_state
-from tests.references import f64
+from tests.references import delta_gradients, f64
 
 BAR = {"float32": 3e-6, "bfloat16": 5e-3, "float16": 1e-3}
 NAMES = "q", "k", "v", "g", "beta", "initial_state"
-
-
-def exact_gradients(arrays, cotangents, mask=None, segment_ids=None, scale=None, **order):
-    q, k, v, g, beta, _ = arrays = [f64(x) for x in arrays]
-    _, final, states, written = references.gated_delta(*arrays, mask, segment_ids, scale, **order)
-    states = np.concatenate([states, final[:, None]], axis=1)
-    d_out, d_state = map(f64, cotangents)
-    d_out *= k.shape[-1] ** -0.5 if scale is None else scale
-    d_q, d_k, d_v, d_g, d_beta = map(np.zeros_like, arrays[:5])
-    heads, key_heads = np.arange(v.shape[2]), k.shape[2]
-    tiled = order.get("head_order") == "tiled"
-    source = heads % key_heads if tiled else heads // (len(heads) // key_heads)
-    for row, d in enumerate(d_state):
-        places = np.arange(v.shape[1]) if mask is None else np.flatnonzero(mask[row])
-        for n, t in reversed(list(enumerate(places))):
-            at, of_q, of_k = (row, t), (row % len(q), t, source), (row % len(k), t, source)
-            decay = np.exp(g[at])[:, None, None]
-            if segment_ids is not None and n > 0:
-                decay = decay * (segment_ids[at] == segment_ids[row, places[n - 1]])
-            decayed = decay * states[at]
-            np.add.at(d_q, of_q, np.matvec(states[row, t + 1], d_out[at]))
-            d += q[of_q][:, :, None] * d_out[at][:, None]
-            d_written = np.vecmat(k[of_k], d)
-            d_beta[at] = np.vecdot(d_written, v[at] - np.vecmat(k[of_k], decayed))
-            d_v[at] = beta[at][:, None] * d_written
-            np.add.at(d_k, of_k, np.matvec(d, written[at]) - np.matvec(decayed, d_v[at]))
-            d -= k[of_k][:, :, None] * d_v[at][:, None]
-            d_g[at] = (d * decayed).sum(axis=(1, 2))
-            d *= decay
-    return d_q, d_k, d_v, d_g, d_beta, d_state
 
 
 def cotangents_like(*arrays):
@@ -62,7 +32,7 @@ def assert_matches(backend, arrays, run=whole, floor=0.0, chunk_size=64, **optio
     run = functools.partial(run, backend=backend, chunk_size=chunk_size, **options)
     results, pullback = jax.vjp(run, *arrays)
     cotangents, bar = cotangents_like(*results), BAR[arrays[0].dtype.name]
-    expected = exact_gradients(arrays, cotangents, **options)
+    expected = delta_gradients(arrays, cotangents, **options)
     for name, actual, exact in zip(NAMES, pullback(cotangents), expected, strict=True):
         assert np.linalg.norm(f64(actual) - exact) <= bar * max(np.linalg.norm(exact), floor), name
     return results
@@ -85,7 +55,7 @@ def test_the_reverse_pass_matches_differences(head_order):
         results = references.gated_delta(*arrays, **options)[:2]
         return sum((x * y).sum() for x, y in zip(results, cotangents, strict=True))
 
-    references.assert_gradients(exact_gradients(arrays, cotangents, **options), loss, arrays, 1e-7)
+    references.assert_gradients(delta_gradients(arrays, cotangents, **options), loss, arrays, 1e-7)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +91,7 @@ def test_shared_keys_and_a_gradient_for_each_example(backend):
         return jax.vjp(functools.partial(whole, backend=backend), *arrays)[1](cotangents)
 
     both = jax.vmap(pulled_back)(tuple(jnp.stack([x, -2 * x]) for x in cotangents))
-    for actual, exact in zip(both, exact_gradients(arrays, cotangents), strict=True):
+    for actual, exact in zip(both, delta_gradients(arrays, cotangents), strict=True):
         assert references.relative_error(actual, np.stack([exact, -2 * exact])) < BAR["bfloat16"]
 
 

@@ -10,6 +10,7 @@ parallel over chunks.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from gatework.pallas_kernels.arrays import pad_last
-from gatework.pallas_kernels.gpu.delta_chunked import prepared, with_new_values
+from gatework.pallas_kernels.gpu.delta_chunked import chunked, in_whole_tiles, with_new_values
 from gatework.pallas_kernels.gpu.delta_matrices import (
     BETA,
     CHUNK,
@@ -43,7 +44,7 @@ _WGMMA = plgpu.Layout.WGMMA
 _D_BETA, _ENDING, _STARTING, _UNTIL_END, _THROUGH = _SUMS = range(5)
 
 
-def _backwards(scale: float, chunk: Chunk, d_state: Array) -> tuple[Array, Array]:
+def _step_back(scale: float, chunk: Chunk, d_state: Array) -> tuple[Array, Array]:
     keys, queries = chunk.keys_and_queries.at[:CHUNK], chunk.keys_and_queries.at[CHUNK:]
     d_out, dtype, inverse = chunk.transposed_values(), keys.dtype, chunk.matrices.at[:CHUNK]
     by_state, by_outputs = multiply(
@@ -142,7 +143,7 @@ def _chunk_gradients(
         by_read = gated(FROM_START, by_read) * scale
         store(sums.at[_ENDING], ending + (by_read * wide(queries)).sum(axis=1))
         send(d_k, queries, results[1])
-        send(*multiply(Product(tiles.at[0], keys, by_read)), keys, results[0])
+        send(multiply(Product(tiles.at[0], keys, by_read))[0], keys, results[0])
 
         parts = (pl.ds(first, CHUNK) for first in range(0, value_size, CHUNK))
         through = sum((wide(state.at[part]) * wide(d_state.at[part])).sum(axis=1) for part in parts)
@@ -176,9 +177,10 @@ def _chunk_gradients(
     )
 
 
-@launcher(by_row=3)
-def gradients(
+@launcher(by_row=4)
+def _gradients(
     arrays: tuple[Array, ...],
+    matrices: Float[Array, "B Hv N 128 64"],
     d_out: Float[Array, "B T Hv V"],
     d_state: Float[Array, "B Hv K V"],
     *,
@@ -189,12 +191,11 @@ def gradients(
 
     Rows that share q or k each get their own part of its gradient.
     """
-    q, k, v, g, beta, state = arrays
-    q, k, v, gates, matrices, state = prepared(q, k, v, g, beta, state, tiled)
+    q, k, v, gates, state = in_whole_tiles(*arrays)
     d_out, d_state = pad_last(d_out, CHUNK, 1, CHUNK), pad_last(d_state, CHUNK, CHUNK)
     along_chunks = functools.partial(walk, tiled=tiled, keep=v.dtype.name)
     forwards = along_chunks(with_new_values, q, k, v, gates, matrices, state)
-    step = functools.partial(_backwards, scale)
+    step = functools.partial(_step_back, scale)
     backwards = along_chunks(step, q, k, d_out, gates, matrices, d_state, backwards=True)
     d_q, d_k, d_v, sums = _chunk_gradients(q, k, v, d_out, gates, forwards, backwards, scale, tiled)
 
@@ -210,3 +211,22 @@ def gradients(
     d_g, d_beta = (x.reshape(*x.shape[:2], -1).swapaxes(1, 2) for x in (d_g, d_beta))
     padded = shared(d_q, q), shared(d_k, k), d_v.reshape(v.shape), d_g, d_beta, backwards.state
     return tuple(x[:, *map(slice, y.shape[1:])] for x, y in zip(padded, arrays, strict=True))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def differentiable(scale: float, tiled: bool, *arrays: Array) -> tuple[Array, ...]:
+    """`chunked`'s results, with this gradient."""
+    return _forward(scale, tiled, *arrays)[0]
+
+
+def _forward(scale: float, tiled: bool, *arrays: Array) -> tuple[tuple[Array, ...], Any]:
+    results, matrices = chunked(*arrays, scale=scale, tiled=tiled)
+    return results, (arrays, matrices)
+
+
+def _backward(scale: float, tiled: bool, saved: Any, cotangents: Any) -> tuple[Array, ...]:
+    pairs = zip(_gradients(*saved, *cotangents, scale=scale, tiled=tiled), saved[0], strict=True)
+    return tuple(d if len(d) == len(x) else d.sum(axis=0, keepdims=True) for d, x in pairs)
+
+
+differentiable.defvjp(_forward, _backward)

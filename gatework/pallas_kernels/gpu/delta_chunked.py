@@ -55,13 +55,13 @@ def with_new_values(chunk: Chunk, state: Array) -> tuple[Array, Array]:
     return multiply(_next_state(chunk, state, new_values))[0], new_values
 
 
-def prepared(
-    q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array, tiled: bool
+def in_whole_tiles(
+    q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array
 ) -> tuple[Array, ...]:
-    """What `walk` takes, in whole tiles."""
+    """Gives q, k, v, the gates and the state."""
     q, k, v = (pad_last(x, CHUNK, 1, CHUNK) for x in (q, k, v))
     gates = gates_of(pad_last(g, CHUNK, 1), pad_last(beta, CHUNK, 1))
-    return q, k, v, gates, chunk_matrices(q, k, gates, tiled), pad_last(state, CHUNK, CHUNK)
+    return q, k, v, gates, pad_last(state, CHUNK, CHUNK)
 
 
 @launcher(by_row=6)
@@ -76,15 +76,17 @@ def chunked(
     scale: float,
     tiled: bool,
     trace: bool = False,
-) -> tuple[Array, ...]:
-    """Gives (out, state), or with `trace` (states before each chunk, new values, state).
+) -> tuple[tuple[Array, ...], Float[Array, "B Hv N 128 64"]]:
+    """Gives the results, and the matrices, which the gradient uses again.
 
+    The results are (out, state), or with `trace` (states before each chunk, new values, state).
     `g` must be finite.
     """
     _, length, _, value_size = v.shape
     unpadded = (..., slice(k.shape[3]), slice(value_size))
     step = with_new_values if trace else functools.partial(_with_outputs, scale)
-    operands = prepared(q, k, v, g, beta, state, tiled)
-    out, state, met = walk(step, *operands, tiled=tiled, keep="float32" if trace else None)
+    q, k, v, gates, state = in_whole_tiles(q, k, v, g, beta, state)
+    matrices, keep = chunk_matrices(q, k, gates, tiled), "float32" if trace else None
+    out, state, met = walk(step, q, k, v, gates, matrices, state, tiled=tiled, keep=keep)
     results = out[:, :length, :, :value_size], state[unpadded]
-    return results if met is None else (met.swapaxes(3, 4)[unpadded], *results)
+    return results if met is None else (met.swapaxes(3, 4)[unpadded], *results), matrices

@@ -1,0 +1,45 @@
+"""Times transformers on a GPU, with the dimensions of Qwen3.5-9B and random bfloat16 weights.
+
+python -m benchmarks.models_peer prefill
+python -m benchmarks.models_peer decode
+"""
+
+import argparse
+import importlib.metadata
+import sys
+
+import torch
+
+from benchmarks import wall
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=["decode", "prefill"])
+    parser.add_argument("--without-fla", action="store_true")
+    parser.add_argument("--layers", type=int, default=32)
+    arguments = parser.parse_args()
+    if arguments.without_fla:
+        sys.modules["fla"] = None  # transformers then uses its own code
+    from transformers import AutoModelForCausalLM, Qwen3_5TextConfig
+
+    config = Qwen3_5TextConfig(num_hidden_layers=arguments.layers)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    torch.cuda.synchronize()
+    packages = ["transformers", "torch", *["fla-core"] * (not arguments.without_fla)]
+    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages))
+    if "decode" in arguments.parts:
+        # A static cache makes `generate` compile its steps, from the second token on.
+        generate = wall.by_transformers(model, cache_implementation="static", max_cache_len=256)
+        short = wall.prompts(config.vocab_size)
+        print(f"first two tokens, with compiling: {wall.seconds(generate, short, 2):.1f} s")
+        print(f"decode: {1 / wall.step_seconds(generate, short):.1f} tokens/s")
+    if "prefill" in arguments.parts:
+        long = wall.prompts(config.vocab_size, 8192)
+        seconds = wall.warm_seconds(wall.by_transformers(model), long, 1)
+        print(f"first token after 8192: {1000 * seconds:.0f} ms")
+
+
+if __name__ == "__main__":
+    main()
