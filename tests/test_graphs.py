@@ -104,7 +104,8 @@ def test_jax_alone_runs_every_built_in_graph_at_new_sizes(tmp_path):
             make = arguments.get(name, lambda *shape: [normal(*shape), normal(*shape)])
             graph.export(tmp_path / name, *make(2, 4))
             calls[tmp_path / name] = jax.tree.leaves(inputs := make(5, 7))
-            direct.append(jax.tree.leaves(graph(*inputs)))
+            plain = {"backend": "xla"} if name == "affine_router" else {}  # as a file holds it
+            direct.append(jax.tree.leaves(graph(*inputs, **plain)))
     assert len(calls) == 7
     for results, wanted in zip(run_with_jax_alone(calls), direct, strict=True):
         np.testing.assert_allclose(results, wanted, rtol=1e-6)

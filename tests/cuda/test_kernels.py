@@ -9,6 +9,8 @@ import pytest
 from gatework.generation.programs import COMPILER_OPTIONS
 from tests.compiling import placed
 from tests.cuda.conftest import h100
+from tests.ops.test_backends import spec
+from tests.ops.test_delta_gradients import whole
 from tests.tpu.test_kernels import CASES, linear
 
 pytestmark = pytest.mark.cuda_compiler
@@ -36,6 +38,25 @@ def test_compiles(compile_kernels, name):
     assert not re.search(r"C75\d\d", report)
     if not name.endswith(("odd", "largest")):
         assert max(map(int, re.findall(r"(\d+) bytes spill", report))) <= FEW_REGISTERS
+
+
+@pytest.mark.parametrize("sizes", [(2, 5, 1, 2, 16, 24), (1, 8192, 16, 32, 128, 128)])
+def test_the_gradient_of_the_delta_rule_compiles(compile_kernels, sizes):
+    def pulled_back(arrays, cotangents, backend):
+        return jax.vjp(functools.partial(whole, backend=backend), *arrays)[1](cotangents)
+
+    batch, length, key_heads, heads, key_size, value_size = sizes
+    keys = spec(1, length, key_heads, key_size, dtype="bfloat16")
+    gates, state = spec(batch, length, heads), spec(batch, heads, key_size, value_size)
+    values = spec(batch, length, heads, value_size, dtype="bfloat16")
+    arrays = (keys, keys, values, gates, gates, state), (values, state)
+    assert "delta_gradients_kernel" in next(compile_kernels(pulled_back, arrays, {}))
+
+
+def test_the_delta_step_updates_a_donated_state_in_place():
+    op, arrays, _ = CASES["step 64"]
+    program = jax.jit(op, donate_argnums=5).lower(*placed(arrays, h100())).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2**20 and "mosaic" in program.as_text()
 
 
 @pytest.mark.parametrize(

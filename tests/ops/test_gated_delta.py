@@ -63,6 +63,7 @@ def test_chunks_show_states_and_new_values(backend, dtype, length, size):
         ("float32", (3, 1, 2, 6, 5, 33), "tiled"),
         ("bfloat16", (1, 1, 1, 2, 128, 128), "grouped"),
         further("float16", (1, 1, 1, 2, 8, 130), "grouped"),
+        pytest.param("bfloat16", (9, 1, 16, 32, 128, 128), "grouped", marks=on_hopper),
     ],
 )
 def test_step(backend, dtype, sizes, head_order):

@@ -153,6 +153,15 @@ def test_gradients_of_a_dense_linear(rows):
     references.assert_gradients(gradients, lambda x, weight: ((x @ weight.T) ** 2).sum(), arrays)
 
 
+@pytest.mark.parametrize("backend", [pytest.param("gpu", marks=on_hopper)])
+def test_float32_sums_do_not_drift_in_a_wide_product(backend):
+    rng = np.random.default_rng(0)
+    x, weight = (1 + rng.random((rows, 8192), np.float32) for rows in (5, 64))
+    weight = quantized(weight, "q8_0")
+    exact = x @ f64(weight.dequantize()).T
+    assert relative_error(ops.linear(x, weight, backend=backend), exact) < BAR["float32"]
+
+
 def test_float32_is_not_tf32():
     assert (ops.linear(jnp.full((64, 64), 1 + 2**-12), jnp.ones((64, 64))) == 64.015625).all()
 
@@ -223,7 +232,9 @@ def test_experts_as_an_accelerator_runs_them(monkeypatch, gathered_bytes):
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
     x, routing, gate_up, down = expert_inputs((53,), 7)
     # A new function object, so that no earlier trace is reused.
-    out = ops.experts(x, routing, gate_up, down, activation=functools.partial(swiglu))
+    out = ops.experts(
+        x, routing, gate_up, down, activation=functools.partial(swiglu), backend="xla"
+    )
     assert relative_error(out, references.experts(x, *routing, gate_up, down)) < BAR["float32"]
 
 

@@ -178,7 +178,7 @@ def test_the_default_policy_compiles_to_the_program_of_a_model_with_none(monkeyp
             x, cache = model.advance(tokens, None, model.init_cache(1, 8))
             return model.logits(x), cache
 
-        changed = gw.replace(model, precision=gw.Precision(**policy))
+        changed = gw.replace(model, precision=gw.Precision(**policy), backend="xla")
         return jax.jit(extend).lower(changed, np.zeros((1, 4), np.int32)).as_text()
 
     coarse = dict.fromkeys(("state", "kv_cache", "router"), "float16") | {"sites": {"*": "mxfp8"}}

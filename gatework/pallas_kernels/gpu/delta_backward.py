@@ -206,8 +206,10 @@ def _gradients(
         return gradient.sum(2 if tiled else 3, jnp.float32).astype(like.dtype)
 
     d_beta, ending, starting, until_end, through = jnp.unstack(sums, axis=3)
-    earlier = jnp.cumsum(jnp.pad(until_end[..., :-1], [(0, 0)] * 3 + [(1, 0)]), axis=3)
-    d_g = lax.cumsum(ending - starting, 3, reverse=True) + earlier + through.sum(3, keepdims=True)
+    # Two running sums in one. XLA fails to compile some fusions of a pair of `cumsum`.
+    at_or_after = jnp.tri(CHUNK, dtype=bool)
+    terms = jnp.where(at_or_after, (ending - starting)[..., None], until_end[..., None])
+    d_g = terms.sum(axis=3) + through.sum(axis=3, keepdims=True)
     d_g, d_beta = (x.reshape(*x.shape[:2], -1).swapaxes(1, 2) for x in (d_g, d_beta))
     padded = shared(d_q, q), shared(d_k, k), d_v.reshape(v.shape), d_g, d_beta, backwards.state
     return tuple(x[:, *map(slice, y.shape[1:])] for x, y in zip(padded, arrays, strict=True))

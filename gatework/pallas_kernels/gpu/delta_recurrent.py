@@ -50,14 +50,14 @@ def recurrent(
     key_heads, key_size = k.shape[2:]
     # Wider loads use the bandwidth better, once there are enough blocks to fill the chip.
     vector = 4 if batch * heads >= 256 and value_size % 64 == 0 and key_size <= 128 else 2
-    columns = 16 * vector
+    columns = 128 if vector == 4 and value_size % 128 == 0 else 16 * vector
     q, k, v = pad_last(q, _KEY_LANES), pad_last(k, _KEY_LANES), pad_last(v, columns)
     state = pad_last(state, _KEY_LANES, columns)
     state_ref = jax.new_ref(state)  # updated in place, if the caller has no more use for it
     shape = (state.shape[2], columns)
     # Warps split the columns, so sums over the key axis stay inside a warp.
     layout = plgpu.Layout.TILED(
-        plgpu.Tiling(((_KEY_LANES, columns), (_KEY_LANES, 4 * vector), (vector,))),
+        plgpu.Tiling(((_KEY_LANES, 16 * vector), (_KEY_LANES, 4 * vector), (vector,))),
         warp_dims=(-4,),
         lane_dims=(-3, -2),
         vector_dim=-1,

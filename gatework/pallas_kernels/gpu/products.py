@@ -169,14 +169,12 @@ def _launch(
                     [ring.at[stage, mine] for ring in rings.per_group],
                 )
                 plgpu.barrier_wait(loaded.at[stage])
-                slabs = _slabs(own, split * steps + index, weight, tiling)
-                sums = accumulate(sums, (pair for slab in slabs for pair in _pairs(own.x, *slab)))
+                sums = _add(sums, _slabs(own, split * steps + index, weight, tiling), own.x)
                 plgpu.commit_smem()  # the loads above come before the next copy
                 plgpu.barrier_arrive(consumed.at[stage])
                 return sums
 
-            zeros = plgpu.layout_cast(jnp.zeros((each, rows), jnp.float32), _WGMMA)
-            sums = lax.fori_loop(0, jnp.int32(steps), add_step, zeros)
+            sums = lax.fori_loop(0, jnp.int32(steps), add_step, _zeros((each, rows)))
             first_output += worker * each
             if dtype is None:
                 store(out_ref.at[split, tile, pl.ds(first_output, each)], sums)
@@ -247,8 +245,18 @@ def _slabs(own: _Operands, at: Array, weight: Stack, tiling: Tiling) -> Iterator
         yield slice(start, start + tiling.slab), jnp.concatenate([*map(group, within)], axis=1)
 
 
-def _pairs(xs: list[Ref], columns: slice, values: Any) -> Iterator[tuple[Any, Ref]]:
-    """Of the nine products of pieces, the three smallest are below float32's precision."""
-    for order, left in enumerate([values] if len(xs) == 1 else in_pieces(values)):
-        for right in xs[: len(xs) - order]:
-            yield left, right.at[:, columns]
+def _add(sums: Array, slabs: Iterator[tuple[slice, Any]], xs: list[Ref]) -> Array:
+    if len(xs) == 1:
+        return accumulate(sums, ((values, xs[0].at[:, columns]) for columns, values in slabs))
+    # Of the nine products of pieces, three are below float32's precision. The tensor cores round
+    # their sums down, so they take the rest smallest first, and never see the running total.
+    for columns, values in slabs:
+        pieces = in_pieces(values)
+        orders = (0, 2), (1, 1), (2, 0), (0, 1), (1, 0), (0, 0)
+        pairs = ((pieces[left], xs[right].at[:, columns]) for left, right in orders)
+        sums += accumulate(_zeros(sums.shape), pairs)
+    return sums
+
+
+def _zeros(shape: tuple[int, ...]) -> Array:
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), _WGMMA)
