@@ -44,9 +44,8 @@ def contents(folder):
 def python(script, *arguments, **environment):
     return subprocess.Popen(
         [sys.executable, "-c", script, *map(str, arguments)],
-        env=os.environ
-        | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(FIXTURES.parents[1])}
-        | environment,
+        env=os.environ | {"JAX_PLATFORMS": "cpu"} | environment,
+        cwd=FIXTURES.parents[1],
         stdout=subprocess.PIPE,
         text=True,
     )
@@ -56,7 +55,8 @@ def python(script, *arguments, **environment):
 def test_every_format_version_still_opens(version):
     folder = FIXTURES / "saved" / f"version{version}"
     model, tokenizer = gw.load(folder)
-    with np.load(folder / "logits.npz") as saved:
+    # On a GPU, Flax's LoRA would otherwise multiply in TF32.
+    with np.load(folder / "logits.npz") as saved, jax.default_matmul_precision("highest"):
         assert_logits(model(saved["tokens"]), saved["logits"])
     sites = {"*.ffn": (8, 21), "*.0.ffn": "float32"}
     assert model.precision == gw.Precision("activation", (8, 20), sites=sites)

@@ -50,6 +50,7 @@ EXPERTS = [
         (ops.gated_delta_chunks, delta(1, 100), {"chunk_size": 16}),
         (ops.gated_delta_step, [*delta(64), spec(64, 32, 128, 128)], {}),
         (ops.linear, [spec(1, 4096, dtype="bfloat16"), packed("q8_0", 12288, 4096)], {}),
+        (ops.linear, [spec(1, 2048, dtype="bfloat16"), packed("q8_0", 1, 2048)], {}),
         (ops.linear, [spec(3, 192), packed("affine4", 77, 192)], {}),
         (ops.experts, EXPERTS, {"activation": graphs.swiglu}),
     ],

@@ -182,5 +182,6 @@ def test_memory_holds_no_state_for_each_token(backend):
 
 def test_memory_follows_the_number_of_chunks():
     """Chunks of one token are the recurrence."""
-    assert states_for_each_token("xla", 2048, chunk_size=1) > 1
-    assert states_for_each_token("xla", 2048) < 1 / 4
+    with jax.default_device(jax.devices("cpu")[0]):  # cuBLAS adds a workspace of a fixed size
+        assert states_for_each_token("xla", 2048, chunk_size=1) > 1
+        assert states_for_each_token("xla", 2048) < 1 / 4

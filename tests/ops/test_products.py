@@ -92,6 +92,7 @@ def test_quantized_linear_over_several_blocks(backend, format, rows, outputs, wi
         further("q8_0", 1, 9, 4096),
         further("affine4", 1, 40, 2112),
         further("affine8", 1, 1, 64),
+        further("q8_0", 1, 1, 2048),
         further("q8_0", 16, 8, 1312),
         further("affine4", 300, 8, 192),
         *(

@@ -122,8 +122,11 @@ def each_row(
         if groups % span:
             fresh = iota(sums.shape, 1, window.layout.reduce(3)) >= -groups % span
             sums += jnp.where(fresh, sums_from(groups - span), 0.0)
-        results = sums.sum(axis=2).sum(axis=1).astype(dtype)
-        store(out_ref.at[token, place, pl.ds(first_output, block)], results)
+        results = sums.sum(axis=2).sum(axis=1)
+        if block == 1:  # Mosaic stores one element only as a scalar
+            out_ref[token, place, first_output] = results.sum().astype(dtype)
+        else:
+            store(out_ref.at[token, place, pl.ds(first_output, block)], results.astype(dtype))
 
     blocks = pl.cdiv(height, block)
     out = plgpu.kernel(
