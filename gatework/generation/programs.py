@@ -45,20 +45,27 @@ def programs_for(structure: Any) -> Programs:
 
     def decode(
         model: Decoder, cache: Cache, last: Int32[Array, " B"], draws: Draws | None, top_k: int
-    ) -> tuple[Int32[Array, " B"], Cache]:
+    ) -> tuple[Cache, Int32[Array, " B"]]:
+        """The results are in the order of the arguments, so each takes the memory of its own."""
         x, cache = model.advance(last[:, None], None, cache)
         split = Split(model.mesh, batch=len(x))
         choose = split.map(
             functools.partial(_choose, model.backend, top_k), ("batch",) * 3, "batch"
         )
         tokens = choose(model.logits(x[:, 0]), cache.lengths, draws)
-        return split.constrain(tokens, ""), cache  # every host reads every row
+        return cache, split.constrain(tokens, "")  # every host reads every row
 
     return Programs(
         jit(Decoder.init_cache, static_argnums=(1, 2)),
         jit(prefill, donate_argnums=1),
-        jit(decode, donate_argnums=1, static_argnums=4),
+        jit(decode, donate_argnums=(1, 2), static_argnums=4),
     )
+
+
+@functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
+def overwritten(spare: Int32[Array, " B"], tokens: Int32[Array, " B"]) -> Int32[Array, " B"]:
+    """A copy of `tokens`, in the memory of `spare`."""
+    return tokens + jnp.zeros_like(spare)
 
 
 def _choose(

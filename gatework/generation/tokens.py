@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from gatework.generation import disk_cache, sampling
-from gatework.generation.programs import capacity_for, pieces, programs_for
+from gatework.generation.programs import capacity_for, overwritten, pieces, programs_for
 from gatework.layers.decoder import Decoder, require_model
 from gatework.layers.sharding import Split
 from gatework.ops import checks
@@ -95,20 +95,25 @@ class Decoding:
             cache = jax.device_put(cache, place)
         elif place is not None and not place.is_fully_addressable:
             draws = multihost_utils.broadcast_one_to_all(draws)  # each host drew its own seed
-        last, draws = jax.device_put((last, draws), place)
+        last, ready, spare, draws = jax.device_put(
+            (last, last, last, draws), place, may_alias=False
+        )
         for piece in pieces(batch, self.longest - 1, capacity):
             rows = [prompt[:-1][piece] for prompt in self.prompts]
             size, counts = piece.stop - piece.start, np.array([len(row) for row in rows], np.int32)
             tokens = np.array([np.pad(row, (0, size - len(row))) for row in rows], np.int32)
             cache = programs.prefill(weights, cache, tokens, counts)
 
-        last, cache = programs.decode(weights, cache, last, draws, self.top_k)
-        for step in range(self.steps):
-            ready = last
-            ready.copy_to_host_async()
-            if step + 1 < self.steps:  # the device starts on the next token before we read this one
-                last, cache = programs.decode(weights, cache, last, draws, self.top_k)
-            yield np.asarray(ready).tolist()
+        # A step allocates nothing that outlives it. If any address moved, XLA would rebuild the
+        # step's CUDA graph, which can take longer than running it.
+        for step in range(self.steps + 1):
+            if step < self.steps:  # the device starts on the next token before we read the last
+                cache, last = programs.decode(weights, cache, last, draws, self.top_k)
+                spare = overwritten(spare, last)
+                spare.copy_to_host_async()
+            if step:
+                yield np.asarray(ready).tolist()
+            ready, spare = spare, ready
 
 
 def end_tokens(op: str, model: Decoder, eos: int | Iterable[int] | None, *extra: Any) -> set[int]:

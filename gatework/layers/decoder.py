@@ -161,6 +161,7 @@ class Decoder(nnx.Module):
         tap: Tap | None = None,
     ) -> tuple[Float[Array, "B T hidden"], Any]:
         """The layers alone, unchecked, on rows whose first `counts` tokens are real."""
+        alike = cache is not None and tap is None and not self.precision.sites
         offsets = None if cache is None else cache.lengths
         run = Run(tokens.shape[1], offsets, counts, self.precision, self.backend, tap, self.mesh)
         if (real := run.real) is not None:
@@ -169,6 +170,7 @@ class Decoder(nnx.Module):
         shared: dict[str, Any] = {}
         for index, (layer, extras) in enumerate(self.layers_with_inputs(tokens, x)):
             step: Any = functools.partial(_run_layer, run.in_layer(index))
+            step = functools.partial(_traced_once, run) if alike else step
             step = jax.checkpoint(step) if self.remat and tap is None else step
             x, state, shared = step(layer, x, cache and cache.layers[index], shared, extras)
             states.append(state)
@@ -226,6 +228,10 @@ def _run_layer(
     x, cache = layer(x, cache, run, *extras)
     x = Split(run.mesh, batch=x.shape[0]).constrain(x, "batch")
     return run.site("residual", x), cache, run.shared
+
+
+# Where no site is told apart by name, layers of one kind share a trace.
+_traced_once = jax.jit(_run_layer)
 
 
 def _empty_cache(model: Decoder, batch: int, max_length: int) -> Cache:

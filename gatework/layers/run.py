@@ -1,6 +1,7 @@
 """What the layers need to know about one pass over some tokens."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,11 @@ from gatework.ops.backends import Backend
 type Tap = Callable[[str, Any], Any]
 
 
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["offsets", "counts", "shared"],
+    meta_fields=["length", "precision", "backend", "tap", "mesh", "prefix"],
+)
 @dataclasses.dataclass(frozen=True)
 class Run:
     """Each row's real tokens come first and its padding last, so no layer needs a mask."""

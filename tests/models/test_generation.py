@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import gatework as gw
+from gatework.generation.programs import programs_for
 from gatework.models.config import Config
 from tests.checkpoints import config_of, expected, model_of, tensors_of, write
 from tests.models.conftest import BOS, EOS, counting_compiles
@@ -42,6 +43,21 @@ def test_a_hundred_lengths_compile_few_programs():
         settings = {"temperature": 0.5, "top_p": 0.7, "min_p": 0.1, "seed": 3}
         gw.generate_tokens(gw.replace(model), [[9] * 77], max_new_tokens=40, **settings)
         assert not compiles
+
+
+def test_decoding_moves_no_buffer(monkeypatch):
+    """XLA rebuilds a CUDA graph whenever one does."""
+    model, seen = gw.from_config("tiny-qwen3.5"), []
+    programs = programs_for(jax.tree.structure(model))
+
+    def decode(*arguments):
+        seen.append([x.unsafe_buffer_pointer() for x in jax.tree.leaves(arguments[:4])])
+        return programs.decode(*arguments)
+
+    watched = programs._replace(decode=decode)
+    monkeypatch.setattr("gatework.generation.tokens.programs_for", lambda _: watched)
+    gw.generate_tokens(model, [[5]], max_new_tokens=4, temperature=1.0)
+    assert len(seen) == 4 and all(addresses == seen[1] for addresses in seen[2:])
 
 
 def test_seeds_do_not_depend_on_batch_position(model):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gatework as gw
+from gatework.layers import decoder
 from gatework.precision import Table, compare
 from gatework.precision.distances import kl_divergence
 from tests.checkpoints import expected, model_of
@@ -172,6 +173,7 @@ def test_kl_is_accurate_from_tiny_to_huge(size):
 
 def test_the_default_policy_compiles_to_the_program_of_a_model_with_none(monkeypatch):
     model = model_of("qwen3_5_moe")
+    monkeypatch.setattr(decoder, "_traced_once", decoder._run_layer)  # or it would hide a change
 
     def program(**policy):
         def extend(model, tokens):
