@@ -37,7 +37,7 @@ def active_bytes(model):
 
 def read_bandwidth():
     """Bytes in a second."""
-    data = jax.random.bits(jax.random.key(0), (2**28,), jnp.uint32)
+    data = jnp.arange(2**28, dtype=jnp.int32)
     return 1e6 * data.nbytes / timed(jnp.sum, data)[1]
 
 

@@ -16,6 +16,7 @@ from gatework.ops import checks
 from gatework.ops.backends import check_runnable
 
 _DEFAULT_NEW_TOKENS = 256
+_AHEAD = 1  # steps that the device is given before a token is read
 # Threads take turns, a token at a time. XLA's CUDA graphs have failed when two launched at once,
 # and the devices of a mesh must all get their programs in one order.
 _LAUNCHING = threading.Lock()
@@ -95,9 +96,8 @@ class Decoding:
             cache = jax.device_put(cache, place)
         elif place is not None and not place.is_fully_addressable:
             draws = multihost_utils.broadcast_one_to_all(draws)  # each host drew its own seed
-        last, ready, spare, draws = jax.device_put(
-            (last, last, last, draws), place, may_alias=False
-        )
+        copies = [last] * (_AHEAD + 2)
+        draws, last, *outgoing = jax.device_put((draws, *copies), place, may_alias=False)
         for piece in pieces(batch, self.longest - 1, capacity):
             rows = [prompt[:-1][piece] for prompt in self.prompts]
             size, counts = piece.stop - piece.start, np.array([len(row) for row in rows], np.int32)
@@ -106,14 +106,14 @@ class Decoding:
 
         # A step allocates nothing that outlives it. If any address moved, XLA would rebuild the
         # step's CUDA graph, which can take longer than running it.
-        for step in range(self.steps + 1):
-            if step < self.steps:  # the device starts on the next token before we read the last
+        for step in range(self.steps + _AHEAD):
+            if step < self.steps:
                 cache, last = programs.decode(weights, cache, last, draws, self.top_k)
-                spare = overwritten(spare, last)
-                spare.copy_to_host_async()
-            if step:
-                yield np.asarray(ready).tolist()
-            ready, spare = spare, ready
+                slot = step % len(outgoing)
+                outgoing[slot] = overwritten(outgoing[slot], last)
+                outgoing[slot].copy_to_host_async()
+            if step >= _AHEAD:
+                yield np.asarray(outgoing[(step - _AHEAD) % len(outgoing)]).tolist()
 
 
 def end_tokens(op: str, model: Decoder, eos: int | Iterable[int] | None, *extra: Any) -> set[int]:

@@ -110,6 +110,19 @@ def test_every_way_of_cutting_up_a_product(backend, format, rows, outputs, width
     assert relative_error(out, f64(x) @ f64(weight.dequantize()).T) < BAR["bfloat16"]
 
 
+@pytest.mark.parametrize(
+    ("group", "outputs", "width"),
+    [further(64, 32, 4096), further(128, 7, 1408), further(64, 1, 64), further(32, 9, 96)],
+)
+def test_one_row_rounds_no_weight(backend, group, outputs, width):
+    rng = np.random.default_rng(0)
+    x, weight = (jnp.asarray(rng.standard_normal((n, width)), "bfloat16") for n in (1, outputs))
+    weight = quantized(weight, "affine4", group)
+    out = ops.linear(x, weight, out_dtype="float32", backend=backend)
+    bar = BAR["bfloat16"] if backend == "tpu" else 1e-4
+    assert relative_error(out, f64(x) @ f64(weight.dequantize()).T) < bar
+
+
 @pytest.mark.parametrize(("bits", "rows"), [(2, 1), (3, 4), (5, 1), (6, 0)])
 def test_widths_that_have_no_kernel(bits, rows):
     rng = np.random.default_rng(0)

@@ -60,6 +60,15 @@ def test_ties_are_in_order_of_position(backend):
     assert tokens.tolist() == [0, 0, 2, 5, 2, 2]
 
 
+def test_ties_are_in_order_of_position_across_a_large_vocabulary(backend):
+    """The last tie shares its tile with the best token."""
+    logits, ties = np.full((4, 70000), -inf, np.float32), [3, 40000, 66000, 69001]
+    logits[:, ties], logits[:, 69000] = 0, 1e-3
+    uniform = np.float32([0.1, 0.4, 0.6, 0.9])
+    tokens = ops.sample(logits, uniform=uniform, top_k=4, backend=backend)
+    assert tokens.tolist() == [69000, *ties[:3]]
+
+
 def test_the_last_draw_stays_inside_each_cut(backend):
     logits = np.tile(np.float32([-1e30, 2, 1e-9, 0, -3, -inf]), (4, 1))
     cuts = {"top_p": np.float32([1, 0.8, 1, 1]), "min_p": np.float32([0, 0, 0.1, 1])}

@@ -40,40 +40,33 @@ def group_values(
     working = jnp.dtype(dtype if paired and not interpreting() else jnp.float32)
     scale, *bias = (values.astype(working) for values in scale_and_bias)
     shifts = range(0, 16, bits)
-    slots = [_plus_power(words, shift, bits, working, _WGMMA) for shift in shifts]
-    powers = [_power(shift, bits, working) for shift in shifts]
+    raised = [plus_power(words, shift, bits, working, _WGMMA) for shift in shifts]
     if bias or interpreting():
-        slots = [slot - power for slot, power in zip(slots, powers, strict=True)]
+        slots = [slot - power for slot, power in raised]
         offset = bias[0] if bias else scale * -Q8_0_ZERO
     else:
-        offset = scale * -(powers[0] + Q8_0_ZERO)
+        slots, offset = [slot for slot, _ in raised], scale * -(raised[0][1] + Q8_0_ZERO)
     tiles = range(0, words.shape[1], TILE_WORDS)
     codes = jnp.concatenate([slot[:, at : at + TILE_WORDS] for at in tiles for slot in slots], 1)
     scale, offset = (along(0, values, codes.shape, _WGMMA) for values in (scale, offset))
     return (codes * scale + offset).astype(dtype)
 
 
-def code_values(
-    words: UInt16[Array, "*shape"], shift: int, bits: int, zero: int, layout: Layout
-) -> Float[Array, "*shape"]:
-    """The code that starts at bit `shift` of each word, less `zero`, in float32."""
-    wide = np.dtype("float32")
-    return _plus_power(words, shift, bits, wide, layout) - (_power(shift, bits, wide) + zero)
-
-
-def _power(shift: int, bits: int, dtype: np.dtype) -> float:
-    """The power of two in whose mantissa the code counts whole numbers."""
-    if dtype.itemsize == 2:
-        return 2.0 ** jnp.finfo(dtype).nmant
-    # Four bits stay where they are. Eight become the second byte, which leaves the power short
-    # enough that its product with a float16 scale is exact.
-    return 2.0 ** (23 - shift if bits == 4 else 15)
-
-
-def _plus_power(words: Array, shift: int, bits: int, dtype: np.dtype, layout: Layout) -> Array:
-    mask, power = 2**bits - 1, _power(shift, bits, dtype)
+def plus_power(
+    words: UInt16[Array, "*shape"],
+    shift: int,
+    bits: int,
+    dtype: DTypeLike,
+    layout: Layout,
+) -> tuple[Float[Array, "*shape"], float]:
+    """The code that starts at bit `shift` of each word, plus a power of two; and that power."""
+    dtype, mask = jnp.dtype(dtype), 2**bits - 1
+    # Where the code lands. Eight bits become the second byte, which leaves the power short enough
+    # that its product with a float16 scale is exact.
+    place = 0 if dtype.itemsize == 2 else 8 if bits == 8 else shift
+    power = 2.0 ** (jnp.finfo(dtype).nmant - place)
     if interpreting():
-        return ((words >> shift & mask).astype(jnp.float32) + power).astype(dtype)
+        return ((words >> shift & mask).astype(jnp.float32) + power).astype(dtype), power
     pattern = int(np.array(power, dtype).view(f"u{dtype.itemsize}"))
 
     # Mosaic would take a register's two words apart to shift them, at twice the instructions.
@@ -104,7 +97,7 @@ def _plus_power(words: Array, shift: int, bits: int, dtype: np.dtype, layout: La
         registers = np.vectorize(converted, otypes=[object])(words.registers)
         return mgpu.FragmentedArray(_registers=registers, _layout=words.layout, _is_signed=None)
 
-    return each_register(words)
+    return each_register(words), power
 
 
 def in_pieces(x: Float[Array, "*shape"]) -> list[Float[Array, "*shape"]]:

@@ -1,7 +1,7 @@
 """Products in which each row reads a weight of its own, as in decoding one sequence.
 
-Nothing is used twice, so there is no pipeline to fill and no call for the tensor cores. Many small
-blocks load 16 bytes a lane straight into registers. No weight is rounded.
+Nothing is used twice, so there is no pipeline to fill: many small blocks load 16 bytes a lane
+straight into registers. No weight is rounded.
 """
 
 import functools
@@ -18,8 +18,8 @@ from gatework.formats import Quantized
 from gatework.formats.packing import TILE_WORDS
 from gatework.formats.quantized import Q8_0_ZERO
 from gatework.pallas_kernels.arrays import pad_last
-from gatework.pallas_kernels.gpu.dequantize import code_values
-from gatework.pallas_kernels.gpu.hardware import Ref
+from gatework.pallas_kernels.gpu.dequantize import plus_power
+from gatework.pallas_kernels.gpu.hardware import Ref, interpreting
 from gatework.pallas_kernels.gpu.product_tiling import Stack
 from gatework.pallas_kernels.gpu.registers import (
     LANES,
@@ -31,6 +31,7 @@ from gatework.pallas_kernels.gpu.registers import (
     store,
     tiled,
 )
+from gatework.pallas_kernels.gpu.warp_products import group_sums
 
 
 class _Window(NamedTuple):
@@ -51,7 +52,8 @@ class _Window(NamedTuple):
         return _Window((block, rest[0], tiles, TILE_WORDS), layout)
 
     def by_word(self, columns: Float[Array, "groups tiles words"]) -> Array:
-        return plgpu.layout_cast(lax.broadcast_in_dim(columns, self.shape, (1, 2, 3)), self.layout)
+        spread = lax.broadcast_in_dim(columns.astype(jnp.float32), self.shape, (1, 2, 3))
+        return plgpu.layout_cast(spread, self.layout)
 
     def by_tile(self, values: Array, *axes: int) -> Float[Array, "outputs groups tiles"]:
         spread = lax.broadcast_in_dim(values.astype(jnp.float32), self.shape[:3], axes)
@@ -63,20 +65,33 @@ def _tile_sums(
 ) -> Float[Array, "outputs groups tiles"]:
     words = load(weight_refs[0], window.layout)
     per_group = [load(ref, window.layout.reduce((2, 3))) for ref in weight_refs[1:]]
-    slots = (x_ref.at[:, :, slot] for slot in range(x_ref.shape[2]))
-    xs = [load(ref, window.layout.reduce(0)).astype(jnp.float32) for ref in slots]
+    per_group = [window.by_tile(values, 0, 1) for values in per_group]
+    xs = [load(x_ref.at[:, :, slot], window.layout.reduce(0)) for slot in range(x_ref.shape[2])]
     if not isinstance(weight, Quantized):
         return (words.astype(jnp.float32) * window.by_word(xs[0])).sum(axis=3)
-    zero = Q8_0_ZERO if weight.biases is None else 0
-    products = (
-        code_values(words, slot * weight.bits, weight.bits, zero, window.layout) * window.by_word(x)
-        for slot, x in enumerate(xs)
-    )
-    scale, *bias = (window.by_tile(values, 0, 1) for values in per_group)
-    sums = functools.reduce(jnp.add, products).sum(axis=3) * scale
-    if bias:
-        sums += bias[0] * window.by_tile(functools.reduce(jnp.add, xs).sum(axis=2), 1, 2)
-    return sums
+    # Four bits come from memory faster than they can be multiplied one at a time.
+    hurried = weight.bits == 4 and x_ref.dtype == jnp.bfloat16 and window.shape[2] > 1
+    if hurried and not interpreting():  # the interpreter lacks the instruction
+        return _on_tensor_cores(window, words, xs, *per_group)
+    zero, products = Q8_0_ZERO if weight.biases is None else 0, []
+    for slot, x in enumerate(xs):
+        raised, power = plus_power(words, slot * weight.bits, weight.bits, "float32", window.layout)
+        products.append((raised - (power + zero)) * window.by_word(x))
+    sums = functools.reduce(jnp.add, products).sum(axis=3) * per_group[0]
+    if weight.biases is None:
+        return sums
+    totals = functools.reduce(jnp.add, (x.astype(jnp.float32) for x in xs)).sum(axis=2)
+    return sums + per_group[1] * window.by_tile(totals, 1, 2)
+
+
+def _on_tensor_cores(
+    window: _Window, words: Array, xs: list[Array], scale: Array, bias: Array
+) -> Float[Array, "outputs groups tiles"]:
+    raised = [plus_power(words, shift, 4, "bfloat16", window.layout) for shift in range(0, 16, 4)]
+    # The assembler would otherwise load these two last, and wait for memory a second time.
+    zeros = scale * 0 * bias
+    sums, totals = group_sums([slot for slot, _ in raised], xs, zeros, window.layout)
+    return ((sums - totals * raised[0][1]) * scale + totals * bias) * (1 / window.shape[2])
 
 
 @functools.partial(jax.jit, static_argnames="dtype")

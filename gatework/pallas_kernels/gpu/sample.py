@@ -12,21 +12,41 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
-from gatework.pallas_kernels.arrays import in_sorting_order
+from gatework.pallas_kernels.arrays import INT_MAX, in_sorting_order, ordered_bits, pad_last
 from gatework.pallas_kernels.gpu.drawing import FLOAT_TINY, Slab, draw
 from gatework.pallas_kernels.gpu.hardware import ClusterMemory, Ref, interpreting
-from gatework.pallas_kernels.gpu.registers import LANES, WARPS, iota, load, options, row_per_warp
+from gatework.pallas_kernels.gpu.registers import (
+    LANES,
+    WARPS,
+    iota,
+    load,
+    options,
+    row_per_warp,
+)
 from gatework.pallas_kernels.gpu.searching import Exchange
 
 _THREADS = WARPS * LANES
 _MAX_BLOCKS = 8
 _TILES_FOR_ONE_BLOCK = 64
 _SLAB = 16
+_SORTED_AT_ONCE = 512  # XLA sorts four such runs, and then their winners, sooner than one of 2048
 
 
 def _best_tiles(logits: Float[Array, "rows tiles 4 32"], count: int) -> Int32[Array, "rows count"]:
-    """The tiles with the highest maxima, in order of position: they hold the best tokens."""
-    return jnp.sort(lax.top_k(in_sorting_order(logits).max(axis=(2, 3)), count)[1], axis=1)
+    """The tiles with the highest maxima, the first of equals: they hold the best tokens."""
+    ranks = ~ordered_bits(in_sorting_order(logits).max(axis=(2, 3)))
+    if count < _SORTED_AT_ONCE // 2 < ranks.shape[1] // 2:
+        ranks = pad_last(ranks, _SORTED_AT_ONCE, value=INT_MAX)
+        parts = (len(ranks), -1, _SORTED_AT_ONCE)
+        keys = (x.reshape(parts) for x in (ranks, lax.broadcasted_iota(jnp.int32, ranks.shape, 1)))
+        ranks, tiles = (x[..., :count].reshape(len(x), -1) for x in _sorted(*keys))
+    else:
+        tiles = lax.broadcasted_iota(jnp.int32, ranks.shape, 1)
+    return _sorted(ranks, tiles)[1][:, :count]
+
+
+def _sorted(*keys: Array) -> tuple[Array, ...]:
+    return lax.sort(keys, is_stable=False, num_keys=len(keys))
 
 
 @functools.partial(jax.jit, static_argnames=("top_k", "cuts_nucleus", "slack"))
@@ -80,9 +100,11 @@ def sample(
             size = min(_SLAB, span - first)
 
             def positions() -> Array:
-                tile, warp, lane = (iota((size, WARPS, LANES), axis, layout) for axis in range(3))
-                within = ((start + first) * _THREADS + warp * LANES + lane).astype(jnp.float32)
-                return within + (tile * _THREADS).astype(jnp.float32)
+                tiles = [start + first + index for index in range(size)]
+                tiles = tiles if kept_ref is None else [kept_ref[row, tile] for tile in tiles]
+                warp, lane = (iota((1, WARPS, LANES), axis, layout) for axis in (1, 2))
+                within = (warp * LANES + lane).astype(jnp.float32)
+                return jnp.concatenate([within + (n * _THREADS).astype(jnp.float32) for n in tiles])
 
             x = load(logits_ref.at[row, pl.ds(start + first, size)], layout).astype(jnp.float32)
             x = jnp.where(jnp.abs(x) < FLOAT_TINY, 0.0, x)
@@ -97,9 +119,6 @@ def sample(
         @pl.when(owned == 0)
         def _() -> None:
             token = jnp.maximum(drawn.astype(jnp.int32), 0)
-            if kept_ref is not None:
-                tile = lax.div(token, jnp.int32(_THREADS))
-                token += (kept_ref[row, tile] - tile) * _THREADS
             if labels_ref is not None:
                 token = labels_ref[row, token]
             out_ref[row] = jnp.where(drawn >= 0, token, -1)

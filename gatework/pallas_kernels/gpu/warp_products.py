@@ -1,0 +1,108 @@
+"""Dot products of what each lane holds, on the tensor cores.
+
+The warp's instruction multiplies every quad's weights by every quad's x. Only the diagonal is of
+use, and that still takes half the instructions of multiplying one weight at a time.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxtyping import Array, BFloat16, Float32
+
+from gatework.pallas_kernels.gpu.registers import LANES, Layout
+
+_QUAD = 4
+_TWO_ONES = 0x3F803F80
+_MULTIPLY = (
+    "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+    "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+)
+
+type _Pairs = list[ir.Value]  # bfloat16 values, two to a register
+
+
+def group_sums(
+    weights: Sequence[BFloat16[Array, "outputs groups tiles 8"]],
+    xs: Sequence[BFloat16[Array, "groups tiles 8"]],
+    zeros: Float32[Array, "outputs groups tiles"],
+    layout: Layout,
+) -> tuple[Float32[Array, "outputs groups tiles"], Float32[Array, "outputs groups tiles"]]:
+    """The sums of weight * x, and of x, over each group and all slots, begun from `zeros`.
+
+    A lane holds one tile, and a group has up to four. Each gets the sums of its whole group.
+    """
+    shape, reduced = weights[0].shape[:3], layout.reduce(3)
+    result = plgpu.ShapeDtypeStruct(shape, np.dtype("float32"), layout=reduced)
+    arguments = [layout] * len(weights), [layout.reduce(0)] * len(xs), reduced
+
+    @plgpu.inline_mgpu(arg_types=arguments, return_type=(result, result))
+    def on_tensor_cores(_: Any, weights: Any, xs: Any, zeros: Any) -> tuple[Any, ...]:
+        rows = [_pairs(slots) for slots in zip(*(w.registers.flat for w in weights), strict=True)]
+        x = _pairs([slot.registers.item() for slot in xs])
+        starts = [vector.extract(register, [], [0]) for register in zeros.registers.flat]
+        rows.append([_int(_TWO_ONES)] * len(x))
+        starts.append(mgpu.c(0, ir.F32Type.get()))
+        *sums, total = _dots(rows, starts, x, tiles=shape[2])
+        return tuple(_array(values, shape, reduced) for values in (sums, [total] * len(sums)))
+
+    return on_tensor_cores(list(weights), list(xs), zeros)
+
+
+def _int(value: int) -> ir.Value:
+    return mgpu.c(value, ir.IntegerType.get_signless(32))
+
+
+def _pairs(registers: Sequence[ir.Value]) -> _Pairs:
+    four = ir.VectorType.get((4,), ir.IntegerType.get_signless(32))
+    return [vector.extract(vector.bitcast(four, r), [], [n]) for r in registers for n in range(4)]
+
+
+def _array(values: list[ir.Value], shape: tuple[int, ...], layout: Layout) -> mgpu.FragmentedArray:
+    registers, own = np.empty(len(values), object), layout.to_mgpu()
+    for index, value in enumerate(values):
+        registers[index] = vector.broadcast(own.registers_element_type(value.type), value)
+    registers = registers.reshape(own.registers_shape(shape))
+    return mgpu.FragmentedArray(_registers=registers, _layout=own, _is_signed=None)
+
+
+def _dots(rows: list[_Pairs], starts: list[ir.Value], x: _Pairs, tiles: int) -> list[ir.Value]:
+    lane = arith.remui(utils.thread_idx(), _int(LANES))
+    quad, within = arith.divui(lane, _int(_QUAD)), arith.remui(lane, _int(_QUAD))
+    # A quad's lanes hold two columns each of its row of results.
+    holder = arith.addi(arith.subi(lane, within), arith.divui(quad, _int(2)))
+    odd = arith.cmpi(arith.CmpIPredicate.eq, arith.remui(quad, _int(2)), _int(1))
+
+    def diagonal(even_column: ir.Value, odd_column: ir.Value) -> ir.Value:
+        operands = [arith.select(odd, odd_column, even_column), holder]
+        fetch = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+        return llvm.inline_asm(even_column.type, operands, fetch, "=f,f,r", has_side_effects=True)
+
+    sums: list[ir.Value] = []
+    for group in range(_QUAD // tiles):  # the instruction sums over a whole quad
+        mine = arith.cmpi(arith.CmpIPredicate.eq, arith.divui(within, _int(tiles)), _int(group))
+        masked = [arith.select(mine, pair, _int(0)) for pair in x]
+        found = []
+        for first in range(0, len(rows), 2):
+            second = min(first + 1, len(rows) - 1)
+            begun = [starts[first]] * 2 + [starts[second]] * 2
+            results = _multiply(rows[first], rows[second], masked, begun)
+            found += [diagonal(*results[:2]), diagonal(*results[2:])][: len(rows) - first]
+        sums = [arith.select(mine, *pair) for pair in zip(found, sums or found, strict=True)]
+    return sums
+
+
+def _multiply(upper: _Pairs, lower: _Pairs, x: _Pairs, results: list[ir.Value]) -> list[ir.Value]:
+    float32 = ir.F32Type.get()
+    four = llvm.StructType.get_literal([float32] * 4)
+    for n in range(0, len(x), 2):
+        operands = [upper[n], lower[n], upper[n + 1], lower[n + 1], x[n], x[n + 1], *results]
+        kinds = ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4)
+        packed = llvm.inline_asm(four, operands, _MULTIPLY, kinds, has_side_effects=True)
+        results = [llvm.extractvalue(float32, packed, [index]) for index in range(4)]
+    return results
