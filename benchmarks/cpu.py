@@ -9,7 +9,7 @@ import argparse
 from benchmarks import wall
 
 MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
-VOCABULARY, DECODED = 49152, 64
+VOCABULARY, DECODED = 49152, 60
 
 
 def gatework(name, format):

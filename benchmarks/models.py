@@ -14,25 +14,11 @@ import jax.numpy as jnp
 import gatework as gw
 from benchmarks import agreement, wall
 from benchmarks.timing import timed
+from gatework.generation.bursts import active_bytes, bytes_of
 from gatework.generation.programs import capacity_for
-from gatework.layers.weights import named_modules
 
 PARTS = "first", "decode", "prefill", "scaling", "agreement"
 LARGE_BATCH, LONG_CONTEXT = 32, 32768
-
-
-def size(tree):
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
-def active_bytes(model):
-    """Of the weights that one token reads."""
-    unread = size(model.embed) if model.head else 0
-    for layer in model.layers:
-        if experts := getattr(layer.ffn, "experts", None):
-            k = next(module.k for _, module in named_modules(layer.ffn) if hasattr(module, "k"))
-            unread += size(experts) * (1 - k / experts.count)
-    return size(model) - unread
 
 
 def read_bandwidth():
@@ -43,12 +29,12 @@ def read_bandwidth():
 
 def memory(model, batch, length):
     capacity = capacity_for(batch, length, model.context)
-    cache = size(jax.eval_shape(lambda model: model.init_cache(batch, capacity), model))
-    held = f"weights {size(model) / 1e9:.2f} GB, cache {cache / 1e9:.2f} GB"
+    cache = bytes_of(jax.eval_shape(lambda model: model.init_cache(batch, capacity), model))
+    held = f"weights {bytes_of(model) / 1e9:.2f} GB, cache {cache / 1e9:.2f} GB"
     if not (statistics := jax.devices()[0].memory_stats()):
         return held
     peak = statistics["peak_bytes_in_use"]
-    return f"{held}, peak so far {peak / 1e9:.2f} GB ({peak / (size(model) + cache):.3f}x)"
+    return f"{held}, peak so far {peak / 1e9:.2f} GB ({peak / (bytes_of(model) + cache):.3f}x)"
 
 
 def build(arguments):

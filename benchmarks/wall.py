@@ -28,7 +28,8 @@ def best_of_three(*call):
     return min(seconds(*call) for _ in range(3))
 
 
-def step_seconds(generate, prompts, steps=128):
+def step_seconds(generate, prompts, steps=120):
+    """`steps` is a whole number of bursts, of any length."""
     many, few = (warm_seconds(generate, prompts, count) for count in (steps + 2, 2))
     return (many - few) / steps
 

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Int32
 
 from gatework import ops
+from gatework.generation.bursts import burst_length
 from gatework.generation.sampling import Draws
 from gatework.layers import Cache, Decoder
 from gatework.layers.sharding import Split, on_mesh
@@ -45,27 +46,28 @@ def programs_for(structure: Any) -> Programs:
 
     def decode(
         model: Decoder, cache: Cache, last: Int32[Array, " B"], draws: Draws | None, top_k: int
-    ) -> tuple[Cache, Int32[Array, " B"]]:
-        """The results are in the order of the arguments, so each takes the memory of its own."""
-        x, cache = model.advance(last[:, None], None, cache)
-        split = Split(model.mesh, batch=len(x))
+    ) -> tuple[tuple[Cache, Int32[Array, " B"]], Int32[Array, "steps B"]]:
+        """Gives the next call's `cache` and `last`, in their memory, and the tokens."""
+        split = Split(model.mesh, batch=len(last))
         choose = split.map(
             functools.partial(_choose, model.backend, top_k), ("batch",) * 3, "batch"
         )
-        tokens = choose(model.logits(x[:, 0]), cache.lengths, draws)
-        return cache, split.constrain(tokens, "")  # every host reads every row
+
+        def step(carry: tuple[Cache, Array], _: None) -> tuple[tuple[Cache, Array], Array]:
+            x, cache = model.advance(carry[1][:, None], None, carry[0])
+            tokens = choose(model.logits(x[:, 0]), cache.lengths, draws)
+            tokens = split.constrain(tokens, "")  # every host reads every row
+            return (cache, tokens), tokens
+
+        steps = burst_length(model)
+        (cache, last), tokens = lax.scan(step, (cache, last), length=steps, unroll=steps == 1)
+        return (model.placed(cache), split.constrain(last, "")), split.constrain(tokens, "")
 
     return Programs(
         jit(Decoder.init_cache, static_argnums=(1, 2)),
         jit(prefill, donate_argnums=1),
         jit(decode, donate_argnums=(1, 2), static_argnums=4),
     )
-
-
-@functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
-def overwritten(spare: Int32[Array, " B"], tokens: Int32[Array, " B"]) -> Int32[Array, " B"]:
-    """A copy of `tokens`, in the memory of `spare`."""
-    return tokens + jnp.zeros_like(spare)
 
 
 def _choose(

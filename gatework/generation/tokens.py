@@ -9,14 +9,13 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from gatework.generation import disk_cache, sampling
-from gatework.generation.programs import capacity_for, overwritten, pieces, programs_for
+from gatework.generation.programs import capacity_for, pieces, programs_for
 from gatework.layers.decoder import Decoder, require_model
 from gatework.layers.sharding import Split
 from gatework.ops import checks
 from gatework.ops.backends import check_runnable
 
 _DEFAULT_NEW_TOKENS = 256
-_AHEAD = 1  # steps that the device is given before a token is read
 # Threads take turns, a token at a time. XLA's CUDA graphs have failed when two launched at once,
 # and the devices of a mesh must all get their programs in one order.
 _LAUNCHING = threading.Lock()
@@ -96,24 +95,20 @@ class Decoding:
             cache = jax.device_put(cache, place)
         elif place is not None and not place.is_fully_addressable:
             draws = multihost_utils.broadcast_one_to_all(draws)  # each host drew its own seed
-        copies = [last] * (_AHEAD + 2)
-        draws, last, *outgoing = jax.device_put((draws, *copies), place, may_alias=False)
+        last, draws = jax.device_put((last, draws), place)
         for piece in pieces(batch, self.longest - 1, capacity):
             rows = [prompt[:-1][piece] for prompt in self.prompts]
             size, counts = piece.stop - piece.start, np.array([len(row) for row in rows], np.int32)
             tokens = np.array([np.pad(row, (0, size - len(row))) for row in rows], np.int32)
             cache = programs.prefill(weights, cache, tokens, counts)
 
-        # A step allocates nothing that outlives it. If any address moved, XLA would rebuild the
-        # step's CUDA graph, which can take longer than running it.
-        for step in range(self.steps + _AHEAD):
-            if step < self.steps:
-                cache, last = programs.decode(weights, cache, last, draws, self.top_k)
-                slot = step % len(outgoing)
-                outgoing[slot] = overwritten(outgoing[slot], last)
-                outgoing[slot].copy_to_host_async()
-            if step >= _AHEAD:
-                yield np.asarray(outgoing[(step - _AHEAD) % len(outgoing)]).tolist()
+        (cache, last), burst = programs.decode(weights, cache, last, draws, self.top_k)
+        for left in range(self.steps, 0, -len(burst)):
+            ready = burst
+            ready.copy_to_host_async()
+            if left > len(ready):  # the device starts on the next tokens before we read these
+                (cache, last), burst = programs.decode(weights, cache, last, draws, self.top_k)
+            yield from np.asarray(ready)[:left].tolist()
 
 
 def end_tokens(op: str, model: Decoder, eos: int | Iterable[int] | None, *extra: Any) -> set[int]:

@@ -4,6 +4,7 @@ import jax
 import pytest
 from jax.experimental import topologies
 
+from gatework.generation import bursts
 from gatework.ops import backends
 
 # What XLA would ask the card.
@@ -35,4 +36,5 @@ def h100():
 def quick_compiles(monkeypatch):
     """Replaces the suite's fixture: here "auto" chooses, and XLA optimises, as on a Hopper."""
     monkeypatch.setattr(backends, "why_not_hopper", lambda: None)
+    monkeypatch.setattr(bursts, "why_not_hopper", lambda: None)
     jax.config.update("jax_disable_most_optimizations", False)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gatework as gw
-from gatework.generation.programs import programs_for
+from gatework.generation import bursts, programs
 from gatework.models.config import Config
 from tests.checkpoints import config_of, expected, model_of, tensors_of, write
 from tests.models.conftest import BOS, EOS, counting_compiles
@@ -45,19 +45,27 @@ def test_a_hundred_lengths_compile_few_programs():
         assert not compiles
 
 
-def test_decoding_moves_no_buffer(monkeypatch):
-    """XLA rebuilds a CUDA graph whenever one does."""
-    model, seen = gw.from_config("tiny-qwen3.5"), []
-    programs = programs_for(jax.tree.structure(model))
+@pytest.mark.parametrize("preset", ["tiny-qwen3.5-moe", "tiny-gemma4"])
+def test_tokens_do_not_depend_on_the_length_of_a_burst(monkeypatch, preset):
+    """The longer burst runs past the end of the context."""
+    model = gw.from_config(gw.models.PRESETS[preset] | {"max_position_embeddings": 12})
 
-    def decode(*arguments):
-        seen.append([x.unsafe_buffer_pointer() for x in jax.tree.leaves(arguments[:4])])
-        return programs.decode(*arguments)
+    def tokens(steps):
+        monkeypatch.setattr(programs, "burst_length", lambda _: steps)
+        programs.programs_for.cache_clear()
+        return gw.generate_tokens(model, [[5, 6, 7], [8]], eos=(), temperature=1.0, seed=0)
 
-    watched = programs._replace(decode=decode)
-    monkeypatch.setattr("gatework.generation.tokens.programs_for", lambda _: watched)
-    gw.generate_tokens(model, [[5]], max_new_tokens=4, temperature=1.0)
-    assert len(seen) == 4 and all(addresses == seen[1] for addresses in seen[2:])
+    one_by_one = tokens(1)
+    assert tokens(4) == one_by_one and np.shape(one_by_one) == (2, 9)
+    programs.programs_for.cache_clear()
+
+
+def test_bursts_are_long_only_where_a_step_is_short(monkeypatch):
+    monkeypatch.setattr(bursts, "why_not_hopper", lambda: None)
+    dense = jax.eval_shape(lambda: gw.from_config("qwen3.5-9b"))
+    sparse = jax.eval_shape(lambda: gw.from_config("qwen3.5-35b-a3b"))
+    assert bursts.active_bytes(sparse) == pytest.approx(2 * 3e9, rel=0.03)  # "a3b", in bfloat16
+    assert bursts.burst_length(dense) == 1 < bursts.burst_length(sparse)
 
 
 def test_seeds_do_not_depend_on_batch_position(model):

@@ -112,7 +112,12 @@ def test_every_way_of_cutting_up_a_product(backend, format, rows, outputs, width
 
 @pytest.mark.parametrize(
     ("group", "outputs", "width"),
-    [further(64, 32, 4096), further(128, 7, 1408), further(64, 1, 64), further(32, 9, 96)],
+    [
+        further(64, 32, 4096),
+        further(32, 9, 96),
+        pytest.param(64, 8192, 4096, marks=on_hopper),
+        pytest.param(128, 8199, 1408, marks=on_hopper),
+    ],
 )
 def test_one_row_rounds_no_weight(backend, group, outputs, width):
     rng = np.random.default_rng(0)

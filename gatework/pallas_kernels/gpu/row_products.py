@@ -33,6 +33,8 @@ from gatework.pallas_kernels.gpu.registers import (
 )
 from gatework.pallas_kernels.gpu.warp_products import group_sums
 
+_MANY_OUTPUTS = 8192
+
 
 class _Window(NamedTuple):
     """The words that a block loads at once. A lane holds one tile of each of a few outputs."""
@@ -69,9 +71,12 @@ def _tile_sums(
     xs = [load(x_ref.at[:, :, slot], window.layout.reduce(0)) for slot in range(x_ref.shape[2])]
     if not isinstance(weight, Quantized):
         return (words.astype(jnp.float32) * window.by_word(xs[0])).sum(axis=3)
-    # Four bits come from memory faster than they can be multiplied one at a time.
-    hurried = weight.bits == 4 and x_ref.dtype == jnp.bfloat16 and window.shape[2] > 1
-    if hurried and not interpreting():  # the interpreter lacks the instruction
+    # Four bits come from memory faster than they can be multiplied one at a time. The tensor
+    # cores need more registers, though, which pays only over several waves of blocks.
+    suits = weight.bits == 4 and x_ref.dtype == jnp.bfloat16 and window.shape[2] > 1
+    if (
+        suits and weight.shape[1] >= _MANY_OUTPUTS and not interpreting()
+    ):  # the interpreter lacks the instruction
         return _on_tensor_cores(window, words, xs, *per_group)
     zero, products = Q8_0_ZERO if weight.biases is None else 0, []
     for slot, x in enumerate(xs):

@@ -1,0 +1,37 @@
+"""How many tokens one call of the decode program makes."""
+
+import math
+from typing import Any
+
+import jax
+
+from gatework.layers import Decoder
+from gatework.layers.weights import named_modules
+from gatework.ops.backends import why_not_hopper
+
+# XLA's time on the host to start a program grows with the model's arrays, and their kernels.
+_HOST_SECONDS_FOR_AN_ARRAY = 13e-6
+_BYTES_IN_A_SECOND = 3e12
+_LONGEST = 6
+
+
+def burst_length(model: Decoder) -> int:
+    """Enough steps to keep the device busy while the host starts the next call."""
+    if why_not_hopper():
+        return 1
+    starting = _HOST_SECONDS_FOR_AN_ARRAY * len(jax.tree.leaves(model))
+    return min(math.ceil(starting * _BYTES_IN_A_SECOND / active_bytes(model)), _LONGEST)
+
+
+def active_bytes(model: Decoder) -> float:
+    """Of the weights that one token reads."""
+    unread: float = bytes_of(model.embed) if model.head else 0
+    for layer in model.layers:
+        if experts := getattr(layer.ffn, "experts", None):
+            k = next(module.k for _, module in named_modules(layer.ffn) if hasattr(module, "k"))
+            unread += bytes_of(experts) * (1 - k / experts.count)
+    return bytes_of(model) - unread
+
+
+def bytes_of(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
