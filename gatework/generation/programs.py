@@ -46,8 +46,8 @@ def programs_for(structure: Any) -> Programs:
 
     def decode(
         model: Decoder, cache: Cache, last: Int32[Array, " B"], draws: Draws | None, top_k: int
-    ) -> tuple[tuple[Cache, Int32[Array, " B"]], Int32[Array, "steps B"]]:
-        """Gives the next call's `cache` and `last`, in their memory, and the tokens."""
+    ) -> tuple[tuple[Cache, Int32[Array, " B"]], Int32[Array, "steps B"] | None]:
+        """Gives the next call's `cache` and `last`, in their memory, and the tokens of a burst."""
         split = Split(model.mesh, batch=len(last))
         choose = split.map(
             functools.partial(_choose, model.backend, top_k), ("batch",) * 3, "batch"
@@ -59,8 +59,9 @@ def programs_for(structure: Any) -> Programs:
             tokens = split.constrain(tokens, "")  # every host reads every row
             return (cache, tokens), tokens
 
-        steps = burst_length(model)
-        (cache, last), tokens = lax.scan(step, (cache, last), length=steps, unroll=steps == 1)
+        if (steps := burst_length(model)) == 1:
+            return step((cache, last), None)[0], None
+        (cache, last), tokens = lax.scan(step, (cache, last), length=steps)
         return (model.placed(cache), split.constrain(last, "")), split.constrain(tokens, "")
 
     return Programs(
@@ -68,6 +69,12 @@ def programs_for(structure: Any) -> Programs:
         jit(prefill, donate_argnums=1),
         jit(decode, donate_argnums=(1, 2), static_argnums=4),
     )
+
+
+@functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
+def overwritten(spare: Int32[Array, "1 B"], tokens: Int32[Array, " B"]) -> Int32[Array, "1 B"]:
+    """A copy of `tokens`, in the memory of `spare`."""
+    return tokens + jnp.zeros_like(spare)
 
 
 def _choose(

@@ -9,14 +9,14 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from gatework.generation import disk_cache, sampling
-from gatework.generation.programs import capacity_for, pieces, programs_for
+from gatework.generation.programs import capacity_for, overwritten, pieces, programs_for
 from gatework.layers.decoder import Decoder, require_model
 from gatework.layers.sharding import Split
 from gatework.ops import checks
 from gatework.ops.backends import check_runnable
 
 _DEFAULT_NEW_TOKENS = 256
-# Threads take turns, a token at a time. XLA's CUDA graphs have failed when two launched at once,
+# Threads take turns, a call at a time. XLA's CUDA graphs have failed when two launched at once,
 # and the devices of a mesh must all get their programs in one order.
 _LAUNCHING = threading.Lock()
 
@@ -95,19 +95,29 @@ class Decoding:
             cache = jax.device_put(cache, place)
         elif place is not None and not place.is_fully_addressable:
             draws = multihost_utils.broadcast_one_to_all(draws)  # each host drew its own seed
-        last, draws = jax.device_put((last, draws), place)
+        arrays = draws, last, last[None], last[None]
+        draws, last, *spares = jax.device_put(arrays, place, may_alias=False)
         for piece in pieces(batch, self.longest - 1, capacity):
             rows = [prompt[:-1][piece] for prompt in self.prompts]
             size, counts = piece.stop - piece.start, np.array([len(row) for row in rows], np.int32)
             tokens = np.array([np.pad(row, (0, size - len(row))) for row in rows], np.int32)
             cache = programs.prefill(weights, cache, tokens, counts)
 
-        (cache, last), burst = programs.decode(weights, cache, last, draws, self.top_k)
-        for left in range(self.steps, 0, -len(burst)):
-            ready = burst
-            ready.copy_to_host_async()
+        def start_next() -> jax.Array:
+            nonlocal cache, last
+            (cache, last), burst = programs.decode(weights, cache, last, draws, self.top_k)
+            if burst is None:
+                # A new buffer could move the others. XLA would then rebuild the step's CUDA
+                # graph, which takes longer than one step.
+                spares.append(burst := overwritten(spares.pop(0), last))
+            burst.copy_to_host_async()
+            return burst
+
+        coming = start_next()
+        for left in range(self.steps, 0, -len(coming)):
+            ready = coming
             if left > len(ready):  # the device starts on the next tokens before we read these
-                (cache, last), burst = programs.decode(weights, cache, last, draws, self.top_k)
+                coming = start_next()
             yield from np.asarray(ready)[:left].tolist()
 
 

@@ -60,6 +60,23 @@ def test_tokens_do_not_depend_on_the_length_of_a_burst(monkeypatch, preset):
     programs.programs_for.cache_clear()
 
 
+def test_single_steps_move_no_buffer(monkeypatch):
+    monkeypatch.setattr(programs, "burst_length", lambda _: 1)
+    model, seen = gw.from_config(gw.models.PRESETS["tiny-qwen3.5"] | {"vocab_size": 99}), []
+    own = programs.programs_for(jax.tree.structure(model))
+
+    def decode(*arguments):
+        seen.append([x.unsafe_buffer_pointer() for x in jax.tree.leaves(arguments[:4])])
+        results = own.decode(*arguments)
+        assert len(jax.tree.leaves(results)) == len(jax.tree.leaves(arguments[1:3]))
+        return results
+
+    watched = own._replace(decode=decode)
+    monkeypatch.setattr("gatework.generation.tokens.programs_for", lambda _: watched)
+    gw.generate_tokens(model, [[5]], max_new_tokens=4, temperature=1.0)
+    assert len(seen) == 4 and seen[1] == seen[2] == seen[3]
+
+
 def test_bursts_are_long_only_where_a_step_is_short(monkeypatch):
     monkeypatch.setattr(bursts, "why_not_hopper", lambda: None)
     dense = jax.eval_shape(lambda: gw.from_config("qwen3.5-9b"))
