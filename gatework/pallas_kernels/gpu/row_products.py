@@ -74,9 +74,7 @@ def _tile_sums(
     # Four bits come from memory faster than they can be multiplied one at a time. The tensor
     # cores need more registers, though, which pays only over several waves of blocks.
     suits = weight.bits == 4 and x_ref.dtype == jnp.bfloat16 and window.shape[2] > 1
-    if (
-        suits and weight.shape[1] >= _MANY_OUTPUTS and not interpreting()
-    ):  # the interpreter lacks the instruction
+    if suits and weight.shape[1] >= _MANY_OUTPUTS and not interpreting():
         return _on_tensor_cores(window, words, xs, *per_group)
     zero, products = Q8_0_ZERO if weight.biases is None else 0, []
     for slot, x in enumerate(xs):
