@@ -45,7 +45,16 @@ def test_a_hundred_lengths_compile_few_programs():
         assert not compiles
 
 
-@pytest.mark.parametrize("preset", ["tiny-qwen3.5-moe", "tiny-gemma4"])
+@pytest.mark.parametrize(
+    "preset",
+    [
+        "tiny-llama",
+        *(
+            pytest.param(name, marks=pytest.mark.exhaustive)
+            for name in ("tiny-qwen3.5-moe", "tiny-gemma4")
+        ),
+    ],
+)
 def test_tokens_do_not_depend_on_the_length_of_a_burst(monkeypatch, preset):
     """The longer burst runs past the end of the context."""
     model = gw.from_config(gw.models.PRESETS[preset] | {"max_position_embeddings": 12})
@@ -221,4 +230,4 @@ print(events.count("/jax/compilation_cache/cache_hits"))
     hits = [
         int(subprocess.check_output([sys.executable, "-c", script], env=environment)) for _ in "ab"
     ]
-    assert hits == [0, 2]
+    assert hits == [0, 3]  # an empty cache, the step, and the copy of its token

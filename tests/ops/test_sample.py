@@ -60,6 +60,7 @@ def test_ties_are_in_order_of_position(backend):
     assert tokens.tolist() == [0, 0, 2, 5, 2, 2]
 
 
+@pytest.mark.exhaustive_if_interpreted
 def test_ties_are_in_order_of_position_across_a_large_vocabulary(backend):
     """The last tie shares its tile with the best token."""
     logits, ties = np.full((4, 70000), -inf, np.float32), [3, 40000, 66000, 69001]
