@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import gatework as gw
 from benchmarks import agreement, wall
 from benchmarks.timing import timed
-from gatework.generation.bursts import active_bytes, bytes_of
+from gatework.generation.bursts import active_bytes
 from gatework.generation.programs import capacity_for
+from gatework.layers.weights import bytes_of
 
 PARTS = "first", "decode", "prefill", "scaling", "agreement"
 LARGE_BATCH, LONG_CONTEXT = 32, 32768
@@ -72,7 +73,7 @@ def main():
     if "scaling" in arguments.parts:
         for batch, length in (LARGE_BATCH, wall.SHORT), (1, LONG_CONTEXT):
             seconds = wall.step_seconds(generate, wall.prompts(model.vocabulary, length, batch))
-            held = memory(model, batch, length + 130)
+            held = memory(model, batch, length + wall.STEPS + 2)
             print(f"decode at batch {batch}, after {length}: {1000 * seconds:.2f} ms; {held}")
     if "agreement" in arguments.parts:
         agreement.report(model)

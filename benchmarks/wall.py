@@ -6,6 +6,7 @@ import numpy as np
 
 SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
 SHORT = 32
+STEPS = 120  # a whole number of bursts, of any length
 
 
 def prompts(vocabulary, length=SHORT, batch=1):
@@ -21,15 +22,10 @@ def seconds(generate, prompts, new_tokens):
 def warm_seconds(generate, prompts, new_tokens):
     """The best of three, after one that compiles."""
     generate(prompts, new_tokens)
-    return best_of_three(generate, prompts, new_tokens)
+    return min(seconds(generate, prompts, new_tokens) for _ in range(3))
 
 
-def best_of_three(*call):
-    return min(seconds(*call) for _ in range(3))
-
-
-def step_seconds(generate, prompts, steps=120):
-    """`steps` is a whole number of bursts, of any length."""
+def step_seconds(generate, prompts, steps=STEPS):
     many, few = (warm_seconds(generate, prompts, count) for count in (steps + 2, 2))
     return (many - few) / steps
 

@@ -1,12 +1,11 @@
 """How many tokens one call of the decode program makes."""
 
 import math
-from typing import Any
 
 import jax
 
 from gatework.layers import Decoder
-from gatework.layers.weights import named_modules
+from gatework.layers.weights import bytes_of, named_modules
 from gatework.ops.backends import why_not_hopper
 
 # XLA's time on the host to start a program grows with the model's arrays, and their kernels.
@@ -31,7 +30,3 @@ def active_bytes(model: Decoder) -> float:
             k = next(module.k for _, module in named_modules(layer.ffn) if hasattr(module, "k"))
             unread += bytes_of(experts) * (1 - k / experts.count)
     return bytes_of(model) - unread
-
-
-def bytes_of(tree: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from gatework.graphs.graph import EXPORT_PLATFORMS
 from gatework.layers.decoder import Decoder
 from gatework.layers.settings import replace
+from gatework.layers.weights import bytes_of
 from gatework.ops.backends import portable
 
 _MOST_BUILT_IN = 2**31 - 2**27  # a FlatBuffer holds 2 GiB, and the program needs some
@@ -33,7 +34,7 @@ def export(
     if model.mesh is not None:
         raise ValueError("export: the model is split over a mesh; load it without mesh=.")
     leaves, structure = jax.tree.flatten(replace(model, backend="xla"))
-    if weights and (size := sum(leaf.nbytes for leaf in leaves)) > _MOST_BUILT_IN:
+    if weights and (size := bytes_of(leaves)) > _MOST_BUILT_IN:
         raise ValueError(
             f"export: the weights take {size / 1e9:.1f} GB, and a file holds "
             f"{_MOST_BUILT_IN / 1e9:.1f} GB. Pass weights=False, or quantize the model."

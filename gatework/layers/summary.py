@@ -9,7 +9,7 @@ import jax
 
 from gatework import tables
 from gatework.formats import Precision, Quantized
-from gatework.layers.weights import named_weights, parts_of, shape_of
+from gatework.layers.weights import bytes_of, named_weights, parts_of, shape_of
 
 _HEADER = "weight", "count", "shape", "format", "MB"
 
@@ -28,7 +28,7 @@ def headline(model: Any) -> str:
     count = sum(part.size for weight in weights for part in parts_of(weight))
     facts = [
         f"{len(model.layers)} layers",
-        f"{count / 1e6:,.1f} M weights in {_bytes(list(weights)) / 1e6:,.1f} MB",
+        f"{count / 1e6:,.1f} M weights in {bytes_of(list(weights)) / 1e6:,.1f} MB",
         f"context {model.context}",
         f"backend {model.backend}",
     ]
@@ -56,7 +56,7 @@ def _rows(model: Any) -> list[tuple[str, ...]]:
         format = " + ".join(map(_format, parts_of(weight)))
         alike[re.sub(r"^layers\.\d+", "layers.N", path), shape, format].append(weight)
     return [
-        (path, str(len(weights)), shape, format, f"{_bytes(weights) / 1e6:,.2f}")
+        (path, str(len(weights)), shape, format, f"{bytes_of(weights) / 1e6:,.2f}")
         for (path, shape, format), weights in sorted(alike.items())
     ]
 
@@ -65,7 +65,3 @@ def _format(part: Any) -> str:
     if not isinstance(part, Quantized):
         return str(part.dtype)
     return part.format if part.biases is None else f"{part.format} in groups of {part.group_size}"
-
-
-def _bytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

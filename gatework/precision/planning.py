@@ -14,6 +14,7 @@ from gatework.formats.quantized import AFFINE_BITS, GROUP_SIZES
 from gatework.formats.schemes import Scheme, quantize_array
 from gatework.layers import Decoder, quantizing
 from gatework.layers.quantizing import Choice
+from gatework.layers.weights import bytes_of
 from gatework.ops import checks
 from gatework.precision.lowering import dense_matrices, lowerers_for
 from gatework.precision.reports import Report, Table, panels, progress
@@ -30,7 +31,7 @@ _SAMPLED_VALUES = 2**16
 def nbytes(model: Decoder) -> int:
     """The size of all of a model's weights."""
     require_local_model("nbytes", "model", model)
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+    return bytes_of(model)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

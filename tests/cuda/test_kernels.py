@@ -14,7 +14,6 @@ from tests.ops.test_delta_gradients import whole
 from tests.tpu.test_kernels import CASES, linear
 
 pytestmark = pytest.mark.cuda_compiler
-FEW_REGISTERS = 16  # bytes
 
 
 @pytest.fixture
@@ -37,7 +36,8 @@ def test_compiles(compile_kernels, name):
     # The assembler warns when it serialises tensor-core work, or ignores a register budget.
     assert not re.search(r"C75\d\d", report)
     if not name.endswith(("odd", "largest")):
-        assert max(map(int, re.findall(r"(\d+) bytes spill", report))) <= FEW_REGISTERS
+        spilled = max(map(int, re.findall(r"(\d+) bytes spill", report)))
+        assert spilled <= (16 if name.startswith(("sample top_p", "sample_sorted")) else 0)
 
 
 @pytest.mark.parametrize("sizes", [(2, 5, 1, 2, 16, 24), (1, 8192, 16, 32, 128, 128)])

@@ -16,7 +16,7 @@ from gatework.checkpoints.native.manifest import NAME, Manifest, precision_from
 from gatework.checkpoints.sources import Source
 from gatework.layers import Decoder
 from gatework.layers.settings import configure
-from gatework.layers.weights import named_weights
+from gatework.layers.weights import bytes_of, named_weights
 from gatework.models.config import Config
 
 
@@ -40,10 +40,7 @@ def read(source: Source, check: Check) -> Checkpoint:
             stored = checkpointer.metadata(batch).item_metadata.tree
             shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in stored.items()}
             declared |= arrays.gathered(shapes, formats)
-    stored_bytes = {
-        name: sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(parts))
-        for name, parts in declared.items()
-    }
+    stored_bytes = {name: bytes_of(parts) for name, parts in declared.items()}
     if sum(stored_bytes.values()) > room:  # nothing is compressed
         raise ValueError(f"{data} is damaged: it declares more weights than its files can hold.")
     refuse(faults_of(model, declared), source.name)

@@ -16,7 +16,7 @@ from gatework.checkpoints.native.reading import faults_of
 from gatework.checkpoints.sources import Location
 from gatework.formats import Quantized
 from gatework.layers import Decoder
-from gatework.layers.weights import named_weights, parts_of
+from gatework.layers.weights import bytes_of, named_weights, parts_of
 from gatework.models.config import Config
 from gatework.ops import checks
 
@@ -94,7 +94,7 @@ def _batches(weights: Mapping[str, Any]) -> Iterator[arrays.Weights]:
     batch: arrays.Weights = {}
     for path, weight in weights.items():
         batch[path] = tuple(map(_on_host, parts_of(weight)))
-        if sum(array.nbytes for array in jax.tree.leaves(batch)) >= _BATCH_BYTES:
+        if bytes_of(batch) >= _BATCH_BYTES:
             yield batch
             batch = {}
     if batch:

@@ -27,7 +27,7 @@ class Tiling(NamedTuple):
     step: int  # columns in a stage of the pipeline
     slab: int  # columns that are dequantized before they are multiplied
     stages: int  # at most
-    splits: int = 1  # ranges of columns, whose float32 sums XLA adds
+    splits: int  # ranges of columns, whose float32 sums XLA adds
 
 
 def needs_float32(x: DTypeLike, weight: Stack) -> bool:
