@@ -19,8 +19,12 @@ from gatework.pallas_kernels.arrays import in_sorting_order
 
 _CPU_PIECES, _ACCELERATOR_PIECES = (16, 64, 256), (64, 512, 4096)
 _TOKENS_IN_A_PIECE = 16384
-# Tuning its own products takes XLA most of its compile time on a GPU, and cuBLAS is as fast.
-COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+COMPILER_OPTIONS = {
+    # Tuning its own products takes XLA most of its compile time on a GPU, and cuBLAS is as fast.
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_autotune_level": 0,
+    "xla_cpu_prefer_vector_width": 512,  # the sums of `ops.row_sums` are 16 lanes wide
+}
 
 
 class Programs(NamedTuple):

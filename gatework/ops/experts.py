@@ -13,8 +13,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 from gatework.formats import Quantized
 from gatework.ops import checks
 from gatework.ops.backends import Backend, dispatch, kernels, with_gradient_of
-from gatework.ops.linear import Weight, gpu_limit, multiply_and_sum, product, tpu_limit
+from gatework.ops.linear import gpu_limit, product, tpu_limit
 from gatework.ops.route import Routing
+from gatework.ops.row_sums import Weight, multiply_and_sum
 from gatework.ops.tiles import Chosen, by_expert, for_kernel, tiling, worth_sorting
 
 type Activation = Callable[[Array, Array], Array]

@@ -8,15 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int32
+from jaxtyping import Array, ArrayLike, DTypeLike, Float
 
 from gatework.formats import Quantized
-from gatework.formats.packing import PLANAR_BITS, TILE_WORDS, in_runs
-from gatework.formats.quantized import Q8_0_ZERO
+from gatework.formats.packing import PLANAR_BITS
 from gatework.ops import checks
 from gatework.ops.backends import Backend, dispatch, kernels, unless_plain, with_gradient_of
-
-type Weight = Float[Array, "*batch out in"] | Quantized
+from gatework.ops.row_sums import Weight, multiply_and_sum
 
 _TPU_WIDTH = 2**15
 
@@ -88,65 +86,6 @@ def _kernel(backend: str, dtype: DTypeLike, x: Array, weight: Quantized) -> Arra
 
 
 _gpu, _tpu = (with_gradient_of(product)(functools.partial(_kernel, b)) for b in ("gpu", "tpu"))
-
-
-def multiply_and_sum(
-    x: Float[Array, "*batch in"], weight: Weight, experts: Int32[Array, "*batch"] | None = None
-) -> Float[Array, "*batch out"]:
-    """Each row times its own weight, which is read once and as it is stored.
-
-    Given one row, XLA's dot first copies the whole weight to float32. With `experts`, the weight
-    is [E, out, in], and each row takes the expert that it names.
-    """
-
-    def select(array: Array, part: slice = slice(None)) -> Array:
-        return array[:, part] if experts is None else array.at[experts, :, part].get(mode="clip")
-
-    if isinstance(weight, Quantized):
-        weight = weight if experts is None else _apart_on_cpu(jax.tree.map(select, weight))
-        return _packed_multiply_and_sum(x.astype(jnp.float32), weight)
-    width = x.shape[-1]
-    slices = 16 if not jax.export.is_symbolic_dim(width) and width >= 512 and width % 16 == 0 else 8
-
-    def terms(part: slice) -> Array:
-        return x[..., None, part].astype(jnp.float32) * select(weight, part).astype(jnp.float32)
-
-    def whole() -> Array:
-        return terms(slice(None)).sum(axis=-1)
-
-    def in_slices() -> Array:
-        # On a CPU a plain sum makes that copy as well. Adding slices is one vectorised loop.
-        # More of them leave less to sum afterwards, but take longer to compile.
-        step = width // slices
-        partial_sums = sum(terms(slice(n * step, (n + 1) * step)) for n in range(slices))
-        return lax.optimization_barrier(partial_sums).sum(axis=-1)
-
-    return whole() if width % slices != 0 else lax.platform_dependent(cpu=in_slices, default=whole)
-
-
-def _packed_multiply_and_sum(x: Array, weight: Quantized) -> Array:
-    if weight.bits not in PLANAR_BITS:
-        return (x[..., None, :] * weight.dequantize()).sum(axis=-1)
-    # Each group is summed to 8 values before it is scaled, in one vectorised loop.
-    slots = 16 // weight.bits
-    x = in_runs(x, weight.group_size)[..., None, :, :]
-    words = in_runs(weight.codes, weight.group_size // slots)
-    zero, mask = Q8_0_ZERO if weight.biases is None else 0, 2**weight.bits - 1
-    sums = jnp.zeros((), jnp.float32)
-    for index, columns in enumerate(jnp.unstack(in_runs(x, TILE_WORDS), axis=-2)):
-        tile, slot = divmod(index, slots)
-        tile_words = words[..., tile * TILE_WORDS : (tile + 1) * TILE_WORDS].astype(jnp.int32)
-        sums += ((tile_words >> slot * weight.bits & mask) - zero).astype(jnp.float32) * columns
-    sums *= weight.scales.astype(jnp.float32)[..., None]
-    if weight.biases is not None:
-        totals = _apart_on_cpu(in_runs(x, TILE_WORDS).sum(axis=-2))
-        sums += weight.biases.astype(jnp.float32)[..., None] * totals
-    return _apart_on_cpu(sums).sum(axis=(-2, -1))
-
-
-def _apart_on_cpu[T](tree: T) -> T:
-    """A CPU's fused sums and gathers draw in the loop beside them, and undo its vectorising."""
-    return lax.platform_dependent(tree, cpu=lax.optimization_barrier, default=lambda same: same)
 
 
 def _dot(x: Array, weight: Weight, result: DTypeLike = jnp.float32) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework.ops.backends import kernels
-from gatework.ops.linear import Weight
+from gatework.ops.row_sums import Weight
 
 # The expert of each pair. A pair that is absent has the number of experts.
 type Chosen = Int32[Array, "tokens k"]

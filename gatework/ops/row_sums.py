@@ -1,0 +1,111 @@
+"""One row times a weight in plain JAX, as a sum that reads the weight once and as it is stored.
+
+Given one row, XLA's dot first copies the whole weight to float32.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int32
+
+from gatework.formats import Quantized
+from gatework.formats.packing import PLANAR_BITS, TILE_WORDS, in_runs, joined_runs
+from gatework.formats.quantized import Q8_0_ZERO
+
+type Weight = Float[Array, "*batch out in"] | Quantized
+type Experts = Int32[Array, "*batch"] | None
+
+_LANES = 16
+# The runs that a CPU's loop adds at once. More leave less to sum afterwards, and compile slower.
+_DENSE_RUNS, _PACKED_RUNS, _MOST_RUNS = 16, 4, 24
+
+
+def multiply_and_sum(
+    x: Float[Array, "*batch in"], weight: Weight, experts: Experts = None
+) -> Float[Array, "*batch out"]:
+    """In float32. With `experts`, the weight is [E, out, in], and each row names its own."""
+    x, width = x.astype(jnp.float32), x.shape[-1]
+    streamed = isinstance(weight, Quantized) and weight.bits not in PLANAR_BITS
+    if streamed or jax.export.is_symbolic_dim(width) or width == 0 or width % _LANES:
+        return _whole(x, weight, experts)
+    in_lanes = _packed_in_lanes if isinstance(weight, Quantized) else _dense_in_lanes
+    return lax.platform_dependent(x, weight, experts, cpu=in_lanes, default=_whole)
+
+
+def _select(array: Array, experts: Experts, *index: Any) -> Array:
+    return array[index] if experts is None else array.at[experts, *index].get(mode="clip")
+
+
+def _whole(x: Array, weight: Weight, experts: Experts) -> Array:
+    weight = jax.tree.map(lambda leaf: _select(leaf, experts), weight)
+    if not isinstance(weight, Quantized):
+        return (x[..., None, :] * weight.astype(jnp.float32)).sum(axis=-1)
+    if weight.bits not in PLANAR_BITS:
+        return (x[..., None, :] * weight.dequantize()).sum(axis=-1)
+    # Each group is summed to 8 values before it is scaled.
+    slots = 16 // weight.bits
+    x = in_runs(in_runs(x, weight.group_size)[..., None, :, :], TILE_WORDS)
+    words = in_runs(weight.codes, weight.group_size // slots)
+    sums = jnp.zeros((), jnp.float32)
+    for index, columns in enumerate(jnp.unstack(x, axis=-2)):
+        tile, slot = divmod(index, slots)
+        tile_words = words[..., tile * TILE_WORDS : (tile + 1) * TILE_WORDS]
+        sums += _codes(tile_words, slot, weight) * columns
+    sums *= weight.scales.astype(jnp.float32)[..., None]
+    if weight.biases is not None:
+        sums += weight.biases.astype(jnp.float32)[..., None] * x.sum(axis=-2)
+    return sums.sum(axis=(-2, -1))
+
+
+def _codes(words: Array, slot: int, weight: Quantized) -> Array:
+    zero, mask = Q8_0_ZERO if weight.biases is None else 0, 2**weight.bits - 1
+    return ((words.astype(jnp.int32) >> slot * weight.bits & mask) - zero).astype(jnp.float32)
+
+
+def _dense_in_lanes(x: Array, weight: Array, experts: Experts) -> Array:
+    x = lax.optimization_barrier(x)[..., None, :]  # or it is widened again for every output
+
+    def terms(run: Callable[..., Array]) -> Array:
+        return run(x) * run(weight, experts).astype(jnp.float32)
+
+    return _sum_of_runs(terms, x.shape[-1] // _LANES, _DENSE_RUNS)
+
+
+def _packed_in_lanes(x: Array, weight: Quantized, experts: Experts) -> Array:
+    """A run is a group. x is dealt out as the codes are, so that each word meets its own lane."""
+    tiles = in_runs(in_runs(x[..., None, :], TILE_WORDS * 16 // weight.bits), TILE_WORDS)
+    by_slot = joined_runs(jnp.moveaxis(tiles, -2, 0))
+    by_slot, totals = lax.optimization_barrier((by_slot, by_slot.sum(axis=0)))
+
+    def terms(run: Callable[..., Array]) -> Array:
+        words, scales = run(weight.codes, experts), run(weight.scales, experts)
+        products = (_codes(words, slot, weight) * run(x) for slot, x in enumerate(by_slot))
+        sums = functools.reduce(jnp.add, products) * scales.astype(jnp.float32)
+        if weight.biases is None:
+            return sums
+        return sums + run(weight.biases, experts).astype(jnp.float32) * run(totals)
+
+    return _sum_of_runs(terms, weight.scales.shape[-1], _PACKED_RUNS)
+
+
+def _sum_of_runs(terms: Callable[[Callable[..., Array]], Array], count: int, aim: int) -> Array:
+    """Sums `terms(run)` over a row's `count` runs, where `run` takes one from an array's rows.
+
+    On a CPU a plain sum writes out all its terms first. Adding neighbouring runs lane by lane is
+    one vectorised loop that reads memory in order, and leaves little for a plain sum.
+    """
+    divisors = [n for n in range(1, _MOST_RUNS + 1) if count % n == 0]
+    together = min(divisors, key=lambda n: abs(math.log(n / aim)))
+
+    def run(index: int, array: Array, experts: Experts = None) -> Array:
+        size = array.shape[-1] // count
+        runs = in_runs(in_runs(array, together * size), size)
+        return _select(runs, experts, ..., index, slice(None))
+
+    each = (terms(functools.partial(run, index)) for index in range(together))
+    return lax.optimization_barrier(functools.reduce(jnp.add, each)).sum(axis=(-2, -1))

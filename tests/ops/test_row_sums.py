@@ -1,0 +1,54 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from gatework.ops.row_sums import multiply_and_sum
+from tests.ops.test_backends import spec
+from tests.ops.test_products import quantized
+from tests.references import f64, relative_error
+
+further = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize("experts", [None, np.array([2, 0, 2, 1])])
+@pytest.mark.parametrize(
+    ("format", "group", "runs"),
+    [
+        ("bfloat16", 16, 36),
+        ("q8_0", 32, 18),
+        further("bfloat16", 16, 29),
+        further("float16", 16, 1),
+        further("float32", 16, 11),
+        further("q8_0", 32, 29),
+        *(further(f"affine{bits}", group, 6) for bits in (4, 8) for group in (32, 64, 128)),
+    ],
+)
+def test_any_number_of_runs(format, group, runs, experts):
+    rng = np.random.default_rng(0)
+    x, weight = (rng.standard_normal((*n, runs * group), np.float32) for n in ((4,), (3, 7)))
+    weight = weight[0] if experts is None else weight
+    if "float" in format:
+        exact = f64(weight := jnp.asarray(weight, format))
+    else:
+        exact = f64((weight := quantized(weight, format, group)).dequantize())
+    expected = (f64(x)[:, None] * (exact if experts is None else exact[experts])).sum(axis=-1)
+    assert relative_error(jax.jit(multiply_and_sum)(x, weight, experts), expected) < 1e-6
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU drops such a cast")
+def test_a_row_that_was_cast_down_stays_rounded():
+    x, weight = np.full((1, 32), 1 + 2**-10, np.float32), jnp.ones((1, 32), "bfloat16")
+    assert jax.jit(lambda x: multiply_and_sum(x.astype("bfloat16"), weight))(x) == 32
+
+
+@pytest.mark.parametrize("format", ["bfloat16", "q8_0", further("affine4")])
+def test_chosen_experts_are_not_copied(format):
+    weight = spec(8, 512, 1024, dtype="bfloat16")
+    if format != "bfloat16":
+        weight = jax.eval_shape(lambda dense: quantized(dense, format), weight)
+    program = jax.jit(multiply_and_sum).lower(spec(8, 1024), weight, spec(8, dtype="int32"))
+    held = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weight))
+    assert program.compile().memory_analysis().temp_size_in_bytes < 0.6 * held
