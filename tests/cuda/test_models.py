@@ -4,6 +4,7 @@ import jax
 import pytest
 
 import gatework as gw
+from gatework.layers.weights import bytes_of
 from gatework.ops import attention
 from tests.compiling import compile_generation, peak_bytes
 from tests.cuda.conftest import h100
@@ -17,7 +18,7 @@ def test_qwen_35b_in_q8_0_needs_little_beside_weights_and_cache(monkeypatch):
     options = {"piece": 4096, "capacity": 16384, "quantize": "q8_0"}
     model = jax.eval_shape(lambda: gw.from_config("qwen3.5-35b-a3b", quantize="q8_0"))
     held = model, jax.eval_shape(lambda m: m.init_cache(1, options["capacity"]), model)
-    least = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(held))
+    least = bytes_of(held)
     for program in compile_generation("qwen3.5-35b-a3b", h100(), **options):
         unread = least - program.memory_analysis().argument_size_in_bytes  # prefill has no head
         assert peak_bytes(program) + unread < 1.15 * least

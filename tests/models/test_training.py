@@ -5,7 +5,7 @@ from flax import nnx
 
 import gatework as gw
 from examples import lora
-from gatework.layers.weights import named_weights
+from gatework.layers.weights import bytes_of, named_weights
 from tests.checkpoints import expected, model_of
 from tests.models.test_sharding import mesh_of
 
@@ -41,7 +41,7 @@ def test_remat_keeps_one_array_for_each_layer():
 
     def kept_bytes(model):
         pullback = jax.eval_shape(lambda m: jax.vjp(lambda m: loss(m, tokens), m)[1], model)
-        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pullback))
+        return bytes_of(pullback)
 
     assert kept_bytes(gw.replace(model, remat=True)) < kept_bytes(model) / 10
 

@@ -46,9 +46,8 @@ def test_a_row_that_was_cast_down_stays_rounded():
 
 @pytest.mark.parametrize("format", ["bfloat16", "q8_0", further("affine4")])
 def test_chosen_experts_are_not_copied(format):
-    weight = spec(8, 512, 1024, dtype="bfloat16")
+    weight = jnp.zeros((8, 512, 1024), "bfloat16")
     if format != "bfloat16":
         weight = jax.eval_shape(lambda dense: quantized(dense, format), weight)
     program = jax.jit(multiply_and_sum).lower(spec(8, 1024), weight, spec(8, dtype="int32"))
-    held = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weight))
-    assert program.compile().memory_analysis().temp_size_in_bytes < 0.6 * held
+    assert program.compile().memory_analysis().temp_size_in_bytes < 0.6 * weight.nbytes
