@@ -8,11 +8,13 @@ import jax
 from jaxtyping import DTypeLike
 from tqdm.auto import tqdm
 
-from gatework.checkpoints import huggingface, room, shards, sources
+from gatework.checkpoints import room, sources
 from gatework.checkpoints.checkpoint import Check, Checkpoint, Packed
 from gatework.checkpoints.gguf import reading as gguf
 from gatework.checkpoints.native import manifest
 from gatework.checkpoints.native import reading as native
+from gatework.checkpoints.safetensors import reading as safetensors
+from gatework.checkpoints.safetensors import shards
 from gatework.formats import Precision
 from gatework.formats.schemes import scheme
 from gatework.layers import Decoder
@@ -92,4 +94,4 @@ def _read(source: sources.Source, check: Check) -> Checkpoint:
     has_gguf = any(name.endswith(".gguf") for name in source.files)
     if source.choice or (has_gguf and not {shards.SINGLE, shards.INDEX} & set(source.files)):
         return gguf.read(source)
-    return huggingface.read(source, check)
+    return safetensors.read(source, check)

@@ -3,10 +3,11 @@
 import jax
 import numpy as np
 
-from gatework.checkpoints import joining, mlx, shards, tokenizer
+from gatework.checkpoints import joining, tokenizer
 from gatework.checkpoints.checkpoint import Check, Checkpoint
 from gatework.checkpoints.files import read_json
 from gatework.checkpoints.matching import FLOATS, Tensor, match
+from gatework.checkpoints.safetensors import mlx, shards
 from gatework.checkpoints.sources import Source
 from gatework.models.config import Config
 from gatework.models.registry import resolve
