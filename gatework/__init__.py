@@ -9,9 +9,13 @@ if TYPE_CHECKING:
     from gatework.environment import info
     from gatework.formats import Precision, Quantized
     from gatework.generation import Generation, generate, generate_tokens, stream
-    from gatework.layers import capture, export, log_probs, quantize, replace
     from gatework.models import from_config
     from gatework.ops.explain import explain
+    from gatework.transforms.capture import capture
+    from gatework.transforms.export import export
+    from gatework.transforms.log_probs import log_probs
+    from gatework.transforms.quantize import quantize
+    from gatework.transforms.replace import replace
 
 __all__ = [
     "Generation",
@@ -44,9 +48,13 @@ _HOMES = {
     "environment": ("info",),
     "formats": ("Precision", "Quantized"),
     "generation": ("Generation", "generate", "generate_tokens", "stream"),
-    "layers": ("capture", "export", "log_probs", "quantize", "replace"),
     "models": ("from_config",),
     "ops.explain": ("explain",),
+    "transforms.capture": ("capture",),
+    "transforms.export": ("export",),
+    "transforms.log_probs": ("log_probs",),
+    "transforms.quantize": ("quantize",),
+    "transforms.replace": ("replace",),
 }
 
 

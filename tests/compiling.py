@@ -6,8 +6,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 import gatework as gw
 from gatework.generation import sampling
 from gatework.generation.programs import programs_for
-from gatework.layers.filling import sharding_of
 from gatework.layers.weights import named_weights
+from gatework.transforms.shard import sharding_of
 from tests.ops.test_backends import spec
 
 

@@ -11,9 +11,9 @@ from flax import nnx
 from gatework.checkpoints.checkpoint import Packed, Part, Shape, Stored, packed_bytes
 from gatework.checkpoints.files import warn
 from gatework.checkpoints.matching import Match, Tensor
-from gatework.layers.basic import RMSNorm
-from gatework.layers.quantizing import matrices
+from gatework.layers.norm import RMSNorm
 from gatework.layers.weights import named_modules
+from gatework.transforms.schemes import matrices
 
 # XLA on a CPU adopts a host buffer with this alignment, where it would copy any other.
 _ALIGNMENT = 64

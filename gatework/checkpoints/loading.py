@@ -18,12 +18,12 @@ from gatework.checkpoints.safetensors import shards
 from gatework.formats import Precision
 from gatework.formats.schemes import scheme
 from gatework.layers import Decoder
-from gatework.layers.filling import Filling
-from gatework.layers.quantizing import Formats
-from gatework.layers.settings import configure, model_dtype
 from gatework.layers.weights import named_weights, parts_of
 from gatework.ops import checks
 from gatework.ops.backends import BACKENDS, Backend
+from gatework.transforms.filling import Filling
+from gatework.transforms.replace import configure, model_dtype
+from gatework.transforms.schemes import Formats
 
 
 def load(

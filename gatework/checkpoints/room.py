@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 from gatework.checkpoints.checkpoint import packed_bytes
-from gatework.layers.filling import Filling
+from gatework.transforms.filling import Filling
 
 _CURE = 'Pass quantize="affine4", a narrower dtype, or a mesh of more devices.'
 _NARROWEST = 2  # the bytes of a dense weight whose dtype is not known yet

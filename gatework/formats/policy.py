@@ -3,7 +3,7 @@
 import dataclasses
 import fnmatch
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, NoReturn
 
 from gatework.formats.blocks import number_format
 from gatework.formats.floats import FormatLike
@@ -13,9 +13,28 @@ type Rounding = Literal["once", "activation", "stepwise"]
 ROUNDINGS = ("once", "activation", "stepwise")
 
 
+class _FrozenSites(dict[str, FormatLike]):
+    """A policy is a key in jit's cache, so a change would bring back a stale program."""
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            "A Precision cannot change. Make another, as dataclasses.replace(policy, sites=...)."
+        )
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, FormatLike]]]:
+        return type(self), (dict(self),)
+
+
+def _frozen(format: FormatLike) -> FormatLike:
+    return tuple(format) if isinstance(format, list) else format
+
+
 @dataclasses.dataclass(frozen=True)
 class Precision:
-    """A model's rounding policy. Formats are those that `round_to` takes.
+    """A model's rounding policy, which cannot change. Formats are those that `round_to` takes.
 
     Attributes:
         rounding: how the gated activations round.
@@ -39,7 +58,10 @@ class Precision:
                 f"Precision: sites={self.sites!r} must map globs to formats, such as "
                 "{'layers.*.ffn': 'mxfp8'}."
             )
-        object.__setattr__(self, "sites", dict(self.sites))
+        sites = _FrozenSites({glob: _frozen(format) for glob, format in self.sites.items()})
+        object.__setattr__(self, "sites", sites)
+        for name in "state", "kv_cache", "router":
+            object.__setattr__(self, name, _frozen(getattr(self, name)))
         kv_cache = "float32" if self.kv_cache is None else self.kv_cache
         for format in self.state, kv_cache, self.router, *self.sites.values():
             number_format(format)

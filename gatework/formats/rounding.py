@@ -40,6 +40,22 @@ def round_to(
     return _round_to(x, key, target, overflow == "saturate")
 
 
+def round_rows(
+    x: Float[Array, "*shape"], format: FormatLike, axes: int = 1
+) -> Float[Array, "*shape"]:
+    """`round_to` of each row by itself, where a row is the last `axes` axes.
+
+    NVFP4 has one scale for a whole array. Inside a model that would let a later token, or another
+    row of the batch, change how a token is rounded.
+    """
+    rounded = functools.partial(round_to, format=format)
+    target = number_format(format)
+    if isinstance(target, BlockFormat) and target.scale is not None:
+        for _ in range(x.ndim - axes):
+            rounded = jax.vmap(rounded)  # type: ignore[assignment]
+    return rounded(x)
+
+
 def as_stored(x: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
     """x in at least float32, holding exactly the values that a cast to `dtype` would.
 

@@ -13,7 +13,7 @@ from gatework import ops
 from gatework.generation.bursts import burst_length
 from gatework.generation.sampling import Draws
 from gatework.layers import Cache, Decoder
-from gatework.layers.sharding import Split, on_mesh
+from gatework.layers.mesh import Split, on_mesh
 from gatework.ops.backends import Backend, default_device
 from gatework.pallas_kernels.arrays import in_sorting_order
 

@@ -11,7 +11,8 @@ from jax.experimental import multihost_utils
 from gatework.generation import disk_cache, sampling
 from gatework.generation.programs import capacity_for, overwritten, pieces, programs_for
 from gatework.layers.decoder import Decoder, require_model
-from gatework.layers.sharding import Split
+from gatework.layers.inputs import check_ids, past_context
+from gatework.layers.mesh import Split
 from gatework.ops import checks
 from gatework.ops.backends import check_runnable
 
@@ -65,8 +66,8 @@ class Decoding:
             raise TypeError(f"{self.op}: {name} is not a list of ids; pass a list of such lists.")
         if len(ids) >= self.model.context:
             what = f"{self.op}: {name}, of {len(ids)} tokens, with one new token"
-            raise ValueError(f"{self.model.past_context(what)} Shorten it.")
-        self.model.check_ids(self.op, f"{name}'s token", ids)
+            raise ValueError(f"{past_context(self.model, what)} Shorten it.")
+        check_ids(self.op, self.model, f"{name}'s token", ids)
         return ids
 
     def _steps(self, requested: int | None) -> int:
@@ -77,7 +78,7 @@ class Decoding:
             )
         if checks.count(self.op, "max_new_tokens", requested, minimum=0) > room:
             what = f"{self.op}: max_new_tokens={requested} after a prompt of {self.longest} tokens"
-            raise ValueError(f"{self.model.past_context(what)} Ask for {room} or fewer.")
+            raise ValueError(f"{past_context(self.model, what)} Ask for {room} or fewer.")
         return requested
 
     def _run(self) -> Iterator[list[int]]:

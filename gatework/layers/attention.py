@@ -10,12 +10,13 @@ from jax.sharding import Mesh
 from jaxtyping import Array, DTypeLike, Float
 
 from gatework import graphs
-from gatework.formats import round_to
-from gatework.layers.basic import Linear, RMSNorm, project
+from gatework.formats.rounding import round_rows
 from gatework.layers.kv_cache import KVCache, append
+from gatework.layers.linear import Linear, project
+from gatework.layers.mesh import Split
+from gatework.layers.norm import RMSNorm
 from gatework.layers.rotary import Rotary
 from gatework.layers.run import Run
-from gatework.layers.sharding import Split
 from gatework.ops.attention import attention
 from gatework.ops.norm import rms_norm
 
@@ -81,7 +82,7 @@ class Attention(nnx.Module):
             new = split.constrain(self._keys_and_values(keys_and_values, run), _HEADS)
             run.shared[self.kind], cache = append(cache, new, run, self.window)
         seen = run.shared[self.kind]
-        # cuDNN is a library that takes what it can, and not a kernel to be named.
+        # backend="gpu" would refuse the shapes that only plain JAX takes.
         backend = "auto" if run.backend == "gpu" else run.backend
         attend = functools.partial(attention, scale=self.scale, window=seen.window, backend=backend)
         mapped = split.map(attend, (_HEADS, _HEADS, _HEADS, "batch"), _HEADS)
@@ -96,5 +97,5 @@ class Attention(nnx.Module):
         if self.value_eps is not None:
             v = rms_norm(v, self.value_eps).astype(v.dtype)
         if (format := run.precision.kv_cache) is not None:
-            k, v = round_to(k, format), round_to(v, format)
+            k, v = round_rows(k, format), round_rows(v, format)
         return KVCache(k, v)

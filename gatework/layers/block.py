@@ -1,29 +1,52 @@
-"""A pre-norm residual layer: a mixer, then a feed-forward network."""
+"""What a decoder asks of a layer and its mixer, and the usual layer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
+import jax
 from flax import nnx
-from jaxtyping import Array, Float
+from jax.sharding import Mesh
+from jaxtyping import Array, DTypeLike, Float
 
-from gatework.layers.basic import RMSNorm
+from gatework.layers.caches import MixerCache
+from gatework.layers.norm import RMSNorm
 from gatework.layers.run import Run
 
+type Stream = Float[Array, "B T hidden"]
 
-class Block(nnx.Module):
+
+class Mixer[C: MixerCache | None](Protocol):
+    """The part of a layer that carries information between tokens. `C` is its kind of cache."""
+
+    def init_cache(self, batch: int, max_length: int, dtype: DTypeLike) -> C: ...
+
+    def placed(self, cache: C, mesh: Mesh | None, batch: int) -> C:
+        """The cache, constrained to the shards that this mixer computes on."""
+
+    def __call__(self, x: Stream, cache: C | None, run: Run) -> tuple[Stream, C]:
+        """With no cache, the rows start here."""
+
+
+class Block[C: MixerCache | None](nnx.Module):
+    """A pre-norm residual layer: a mixer, then a feed-forward network."""
+
     def __init__(
-        self, mixer: Any, ffn: Any, norm: Callable[[], RMSNorm], branch_scale: float = 1.0
+        self,
+        mixer: Mixer[C],
+        ffn: Callable[[Stream, Run], Stream],
+        norm: Callable[[], RMSNorm],
+        branch_scale: float = 1.0,
     ) -> None:
         self.mixer_norm, self.mixer = norm(), mixer
         self.ffn_norm, self.ffn = norm(), ffn
         self.branch_scale = branch_scale
 
-    def __call__(
-        self, x: Float[Array, "B T hidden"], cache: Any, run: Run
-    ) -> tuple[Float[Array, "B T hidden"], Any]:
-        mixed, cache = self.mixer(self.mixer_norm(x), cache, run)
-        x = self._add(x, run.site("mixer", mixed))
-        return self._add(x, run.site("ffn", self.ffn(self.ffn_norm(x), run))), cache
+    def __call__(self, x: Stream, cache: C | None, run: Run) -> tuple[Stream, C]:
+        with jax.named_scope("mixer"):
+            mixed, updated = self.mixer(self.mixer_norm(x), cache, run)
+            x = self._add(x, run.site("mixer", mixed))
+        with jax.named_scope("ffn"):
+            return self._add(x, run.site("ffn", self.ffn(self.ffn_norm(x), run))), updated
 
-    def _add(self, x: Array, branch: Array) -> Array:
+    def _add(self, x: Stream, branch: Stream) -> Stream:
         return (x + self.branch_scale * branch.astype("float32")).astype(x.dtype)

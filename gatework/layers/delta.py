@@ -1,33 +1,55 @@
 """The gated delta rule as a mixer."""
 
+import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
-from jaxtyping import Array, DTypeLike, Float
+from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework import graphs, ops
-from gatework.formats import round_to
-from gatework.layers.basic import Linear, RMSNorm, project
-from gatework.layers.convolution import Convolution
+from gatework.formats.rounding import round_rows
+from gatework.layers.caches import ByRow, shifted_back, shifted_in
+from gatework.layers.convolution import ConvCache, Convolution
+from gatework.layers.linear import Linear, project
+from gatework.layers.mesh import Split
+from gatework.layers.norm import RMSNorm
 from gatework.layers.run import Run
-from gatework.layers.sharding import Split
 from gatework.layers.weights import Blank
 from gatework.ops.backends import Backend
 from gatework.ops.convolution import History
 from gatework.ops.delta_inputs import Inputs, delta_inputs, heads_and_gates
 
-_TOKENS: Any = "batch - heads"
-_STATE: Any = "batch heads"
-_ROWS: Any = "batch"
+_TOKENS, _STATE, _ROWS = "batch - heads", "batch heads", "batch"
 
 
-class DeltaCache(NamedTuple):
-    conv: History
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DeltaCache(ByRow):
+    """A state cannot go back. So with a spare it lags, and the latest tokens wait in `pending`.
+
+    A pending token of zeros leaves the state as it is.
+    """
+
+    conv: ConvCache
     state: Float[Array, "B Hv K V"]
+    pending: Inputs | None = None
+    key_heads: int = dataclasses.field(default=1, metadata={"static": True})
+
+    def with_spare(self, tokens: int) -> "DeltaCache":
+        batch, heads, key_size, value_size = self.state.shape
+        dtype = self.conv.inputs.dtype
+        keys = jnp.zeros((batch, tokens, self.key_heads, key_size), dtype)
+        gates = jnp.zeros((batch, tokens, heads), jnp.float32)
+        pending = Inputs(keys, keys, jnp.zeros((*gates.shape, value_size), dtype), gates, gates)
+        return dataclasses.replace(self, conv=self.conv.with_spare(tokens), pending=pending)
+
+    def rewind(self, tokens: Int32[Array, " B"]) -> "DeltaCache":
+        pending = jax.tree.map(lambda x: shifted_back(x, tokens), self.pending)
+        return dataclasses.replace(self, conv=self.conv.rewind(tokens), pending=pending)
 
 
 class GatedDelta(nnx.Module):
@@ -49,10 +71,12 @@ class GatedDelta(nnx.Module):
 
     def init_cache(self, batch: int, max_length: int, dtype: DTypeLike) -> DeltaCache:
         state = jnp.zeros((batch, self.values[0], self.keys[1], self.values[1]), jnp.float32)
-        return DeltaCache(self.conv.init_cache(batch, dtype), state)
+        return DeltaCache(ConvCache(self.conv.init_cache(batch, dtype)), state, None, self.keys[0])
 
     def placed(self, cache: DeltaCache, mesh: Mesh | None, batch: int) -> DeltaCache:
-        return self._split(mesh, batch).constrain(cache, DeltaCache(_ROWS, _STATE))
+        constrain = self._split(mesh, batch).constrain
+        conv, state = constrain(cache.conv, _ROWS), constrain(cache.state, _STATE)
+        return DeltaCache(conv, state, constrain(cache.pending, _TOKENS), cache.key_heads)
 
     def _split(self, mesh: Mesh | None, batch: int) -> Split:
         return Split(mesh, batch=batch, heads=self.keys[0])
@@ -60,18 +84,22 @@ class GatedDelta(nnx.Module):
     def __call__(
         self, x: Float[Array, "B T hidden"], cache: DeltaCache | None, run: Run
     ) -> tuple[Float[Array, "B T hidden"], DeltaCache]:
-        history, state = cache or self.init_cache(x.shape[0], 0, x.dtype)
+        cache = cache or self.init_cache(x.shape[0], 0, x.dtype)
         split = self._split(run.mesh, x.shape[0])
         projected = split.constrain(project(self.in_proj, x), _ROWS)
-        inputs, history = self._inputs(projected, history, run, split)
+        inputs, history = self._inputs(projected, cache.conv.history, run, split)
         rule = functools.partial(_delta_rule, run.backend)
         mapped = split.map(rule, (_TOKENS, _STATE), (_TOKENS, _STATE))
-        out, state = mapped(inputs, state)
+        if cache.pending is None:
+            (out, state), pending = mapped(inputs, cache.state), None
+        else:
+            out, state, pending = _lagging(mapped, inputs, cache.state, cache.pending, run)
         if run.precision.state != "float32":
-            state = round_to(state, run.precision.state)
+            state = round_rows(state, run.precision.state, axes=3)
         gate = projected[..., self.parts[0] : sum(self.parts[:2])]
         out = graphs.precise_swiglu(gate, self.norm(out).reshape(gate.shape))
-        return project(self.out, out), DeltaCache(history, state)
+        conv = cache.conv.after(projected[..., : self.parts[0]], history, run)
+        return project(self.out, out), DeltaCache(conv, state, pending, cache.key_heads)
 
     def _inputs(
         self, projected: Array, history: History, run: Run, split: Split
@@ -85,11 +113,29 @@ class GatedDelta(nnx.Module):
         qkv, history = self.conv(projected[..., : self.parts[0]], history, run)
         qkv = split.constrain(jax.nn.silu(qkv), _ROWS)  # or XLA would split the history too
         inputs = heads_and_gates(qkv, projected, *tables, self.keys)
-        if (real := run.real) is None:
-            return inputs, history
-        # Padding is finite, so these two zeros leave the state as it is.
-        g, beta = (jnp.where(real[..., None], y, 0) for y in (inputs.g, inputs.beta))
-        return inputs._replace(g=g, beta=beta), history
+        return _without_padding(inputs, run), history
+
+
+def _lagging(
+    rule: Callable[[Inputs, Array], tuple[Array, Array]],
+    inputs: Inputs,
+    state: Array,
+    pending: Inputs,
+    run: Run,
+) -> tuple[Array, Array, Inputs]:
+    """The outputs, and the state and pending tokens after them. As many tokens leave as come."""
+    both = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), pending, inputs)
+    leaving = _without_padding(jax.tree.map(lambda x: x[:, : run.length], both), run)
+    pending = jax.tree.map(lambda old, new: shifted_in(old, new, run.counts), pending, inputs)
+    return rule(both, state)[0][:, -run.length :], rule(leaving, state)[1], pending
+
+
+def _without_padding(inputs: Inputs, run: Run) -> Inputs:
+    if (real := run.real) is None:
+        return inputs
+    # Padding is finite, so these two zeros leave the state as it is.
+    g, beta = (jnp.where(real[..., None], y, 0) for y in (inputs.g, inputs.beta))
+    return inputs._replace(g=g, beta=beta)
 
 
 def _delta_rule(backend: Backend, inputs: Inputs, state: Array) -> tuple[Array, Array]:

@@ -1,27 +1,19 @@
-"""Gated feed-forward networks, dense and as mixtures of experts."""
+"""The dense gated feed-forward network."""
 
 import functools
-from typing import Any, Literal
+from typing import Literal
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
-from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Float
 
-from gatework import graphs, ops
-from gatework.formats import round_to
+from gatework import graphs
 from gatework.formats.policy import Rounding
-from gatework.layers.basic import Linear, project
+from gatework.layers.linear import Linear, project
 from gatework.layers.run import Run
-from gatework.layers.sharding import Split, columns_of
-from gatework.layers.weights import Blank, Buffer, matrix
-from gatework.ops.experts import Activation, run_experts
-from gatework.ops.linear import backend_for
+from gatework.ops.experts import Activation
 
 type Gating = Literal["swiglu", "geglu"]
-
-_EXPERT_AXES = {"gate_up": "experts - hidden", "down": "experts hidden"}
 
 
 @functools.cache  # `ops.experts` is traced again for every new function object
@@ -38,92 +30,3 @@ class FeedForward(nnx.Module):
     def __call__(self, x: Float[Array, "B T hidden"], run: Run) -> Float[Array, "B T hidden"]:
         gate, up = jnp.split(project(self.gate_up, x), 2, axis=-1)
         return project(self.down, gated_activation(self.gating, run.precision.rounding)(gate, up))
-
-
-@functools.cache
-def _after_summing(activation: Activation, axes: tuple[str, ...]) -> Activation:
-    return lambda *halves: activation(*lax.psum(halves, axes))
-
-
-class Experts(nnx.Module):
-    """A mesh deals out whole experts. Devices that are left over split the hidden axis."""
-
-    mesh: Mesh | None = None
-
-    def __init__(self, count: int, hidden: int, inner: int, gating: Gating) -> None:
-        self.gate_up = matrix(count, 2 * inner, hidden, parts=(inner, inner))
-        self.down = matrix(count, hidden, inner, parts=(hidden,))
-        self.count, self.hidden, self.gating = count, hidden, gating
-
-    def __call__(
-        self, x: Float[Array, "B T hidden"], routing: ops.Routing, run: Run
-    ) -> Float[Array, "B T hidden"]:
-        weights = self.gate_up.get_value(), self.down.get_value()
-        split, backend = self._split(weights[0], x.shape[0]), backend_for(run.backend, *weights)
-        activation = gated_activation(self.gating, run.precision.rounding)
-        if split.axes["hidden"]:
-            activation = _after_summing(activation, split.axes["hidden"])
-
-        def own_experts(x: Array, routing: ops.Routing, gate_up: Any, down: Any) -> Array:
-            shard, first = bool(split.axes["experts"]), split.start("experts", down.shape[0])
-            routing = ops.Routing(routing.indices - first, routing.weights)
-            out = run_experts(x, routing, gate_up, down, activation, backend, shard=shard)
-            return split.total("experts")(out.astype(jnp.float32)).astype(x.dtype)
-
-        patterns = "batch - hidden", "batch", *_EXPERT_AXES.values()
-        mapped = split.map(own_experts, patterns, "batch - hidden")
-        return mapped(x, run.site("routing", routing), *weights)
-
-    def sharding_of(self, name: str, part: Any) -> NamedSharding | None:
-        gate_up = part if name == "gate_up" else self.gate_up.get_value()
-        return self._split(gate_up).sharding(_EXPERT_AXES[name])
-
-    def _split(self, gate_up: Any, batch: int = 1) -> Split:
-        return Split(self.mesh, batch=batch, experts=self.count, hidden=columns_of(gate_up))
-
-
-def route(
-    logits: Array, k: int, run: Run, tables: dict[str, Array], **settings: Any
-) -> ops.Routing:
-    """`ops.route` under the run's policy. `tables` holds its arguments that are arrays."""
-    if run.precision.router != "float32":
-        logits = round_to(logits, run.precision.router)
-
-    def own_rows(logits: Array, tables: dict[str, Any]) -> ops.Routing:
-        return ops.route(logits, k, backend=run.backend, **tables, **settings)
-
-    split = Split(run.mesh, batch=logits.shape[0])
-    return split.map(own_rows, ("batch", ""), "batch")(logits, tables)
-
-
-class Mixture(nnx.Module):
-    """A router, its experts, and optionally a gated expert that every token uses.
-
-    `routing` holds further arguments of `ops.route`.
-    """
-
-    def __init__(
-        self,
-        experts: Experts,
-        k: int,
-        *,
-        selection_bias: bool = False,
-        shared: FeedForward | None = None,
-        **routing: Any,
-    ) -> None:
-        self.router = Linear(experts.hidden, experts.count, wide=True, split_by=None)
-        self.selection_bias = (
-            Buffer(Blank((experts.count,)), float32=True) if selection_bias else None
-        )
-        self.experts, self.shared = experts, shared
-        self.shared_gate = Linear(experts.hidden, 1, split_by=None) if shared else None
-        self.k, self.routing = k, tuple(routing.items())
-
-    def __call__(self, x: Float[Array, "B T hidden"], run: Run) -> Float[Array, "B T hidden"]:
-        bias = {} if self.selection_bias is None else {"bias": self.selection_bias[...]}
-        routing = route(self.router(x), self.k, run, bias, **dict(self.routing))
-        out = self.experts(x, routing, run)
-        if self.shared and self.shared_gate:
-            gate, shared = project(self.shared_gate, x), self.shared(x, run)
-            out += graphs.sigmoid_gate(gate, shared, rounding=run.precision.rounding)
-        return out

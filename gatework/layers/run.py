@@ -10,7 +10,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int32
 
-from gatework.formats import Precision, round_to
+from gatework.formats import Precision
+from gatework.formats.floats import FormatLike
+from gatework.formats.rounding import round_rows
+from gatework.layers.placement import Placement
 from gatework.ops.backends import Backend
 
 type Tap = Callable[[str, Any], Any]
@@ -45,6 +48,10 @@ class Run:
     def real(self) -> Bool[Array, "B T"] | None:
         return None if self.counts is None else jnp.arange(self.length) < self.counts[:, None]
 
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.backend, self.mesh)
+
     def in_layer(self, index: int) -> "Run":
         return dataclasses.replace(self, prefix=f"layers.{index}.")
 
@@ -52,10 +59,15 @@ class Run:
         """A named point where the policy may round a value and `capture` may see or patch it."""
         name = self.prefix + name
         if (format := self.precision.format_at(name)) is not None:
-            value = jax.tree.map(
-                lambda x: round_to(x, format) if jnp.issubdtype(x.dtype, jnp.floating) else x, value
-            )
+            value = round_site(value, format)
         return value if self.tap is None else self.tap(name, value)
+
+
+def round_site[T](value: T, format: FormatLike) -> T:
+    """Each token by itself. A routing's indices stay as they are."""
+    return jax.tree.map(
+        lambda x: round_rows(x, format) if jnp.issubdtype(x.dtype, jnp.floating) else x, value
+    )
 
 
 def site_kinds(layer: Any) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Layers are built with blank weights, which a checkpoint or a random draw then fills."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,6 +46,16 @@ def shape_of(weight: Any) -> tuple[int, ...]:
 def bytes_of(tree: Any) -> int:
     """Of arrays, or of their shapes alone."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def owner_of(module: nnx.Module, path: str) -> tuple[Any, str]:
+    """The module that holds what is at `path`, and its name there."""
+
+    def child(module: Any, name: str) -> Any:
+        return module[int(name)] if name.isdigit() else getattr(module, name)
+
+    *owners, name = path.split(".")
+    return functools.reduce(child, owners, module), name
 
 
 def named_weights(module: nnx.Module) -> Iterator[tuple[str, nnx.Variable]]:

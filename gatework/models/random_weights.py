@@ -13,13 +13,13 @@ from jaxtyping import Array, DTypeLike
 
 from gatework.formats import Precision
 from gatework.layers import Decoder
-from gatework.layers.filling import Filling
-from gatework.layers.quantizing import Formats
-from gatework.layers.settings import configure, model_dtype
 from gatework.layers.weights import named_weights, stays_float32
 from gatework.models.presets import PRESETS
 from gatework.models.registry import resolve
 from gatework.ops.backends import Backend
+from gatework.transforms.filling import Filling
+from gatework.transforms.replace import configure, model_dtype
+from gatework.transforms.schemes import Formats
 
 
 def from_config(

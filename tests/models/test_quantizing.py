@@ -5,8 +5,8 @@ import pytest
 from flax import nnx
 
 import gatework as gw
-from gatework.layers.filling import Filling
-from gatework.layers.quantizing import matrices
+from gatework.transforms.filling import Filling
+from gatework.transforms.schemes import matrices
 from tests.checkpoints import assert_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantize. the group size")

@@ -15,9 +15,9 @@ from gatework.checkpoints.native import arrays, structure
 from gatework.checkpoints.native.manifest import NAME, Manifest, precision_from
 from gatework.checkpoints.sources import Source
 from gatework.layers import Decoder
-from gatework.layers.settings import configure
 from gatework.layers.weights import bytes_of, named_weights
 from gatework.models.config import Config
+from gatework.transforms.replace import configure
 
 
 def read(source: Source, check: Check) -> Checkpoint:

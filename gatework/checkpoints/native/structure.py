@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from gatework.layers import Decoder
-from gatework.layers.basic import Linear
+from gatework.layers.linear import Linear
 from gatework.layers.weights import named_modules
 from gatework.models.registry import resolve
 

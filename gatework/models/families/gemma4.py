@@ -4,25 +4,29 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework import graphs, ops
-from gatework.formats.rounding import narrow
+from gatework.formats import Precision
+from gatework.formats.rounding import narrow, round_rows
 from gatework.layers import Decoder
 from gatework.layers.attention import Attention
-from gatework.layers.basic import Embedding, Linear, RMSNorm, project
-from gatework.layers.feed_forward import Experts, FeedForward, gated_activation, route
+from gatework.layers.block import Stream
+from gatework.layers.experts import Experts, route
+from gatework.layers.feed_forward import FeedForward, gated_activation
+from gatework.layers.kv_cache import KVCache
+from gatework.layers.linear import Embedding, Linear, project
+from gatework.layers.mesh import Split
+from gatework.layers.norm import RMSNorm
 from gatework.layers.run import Run
-from gatework.layers.sharding import Split
 from gatework.layers.weights import Blank, Buffer
 from gatework.models.config import Config
 from gatework.models.family import COMMON_TENSORS, Family, stacked
 from gatework.models.rope import rotary
 from gatework.ops.norm import rms_norm
-
-type Stream = Float[Array, "B T hidden"]
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -75,7 +79,7 @@ TENSORS = COMMON_TENSORS | {
 }
 
 
-class Mixture(nnx.Module):
+class DenseAndExperts(nnx.Module):
     """The dense network beside the experts. They and the router read the stream before its norm."""
 
     def __init__(self, config: Config, shared: FeedForward, norm: Callable[[], RMSNorm]) -> None:
@@ -91,6 +95,12 @@ class Mixture(nnx.Module):
     def __call__(self, normed: Stream, x: Stream, run: Run) -> Stream:
         routed = self.experts(self.experts_norm(x), self._route(x, run), run)
         return self.shared_out_norm(self.shared(normed, run)) + self.experts_out_norm(routed)
+
+    def merits(
+        self, logits: Float[Array, "B T experts"], precision: Precision, dtype: DTypeLike
+    ) -> Float[Array, "B T experts"]:
+        """As `Mixture.merits`. This router rounds its logits as it does activations."""
+        return round_rows(narrow(logits, dtype), precision.router).astype(jnp.float32)
 
     def _route(self, x: Stream, run: Run) -> ops.Routing:
         scale = self.router_scale[...].astype(jnp.float32) * x.shape[-1] ** -0.5
@@ -128,18 +138,25 @@ class Layer(nnx.Module):
         inner = widening * config.size("intermediate_size")
         dense = FeedForward(hidden, inner, config.gating("hidden_activation"))
         self.mixer = _attention(config, kind, borrows)
-        self.ffn = Mixture(config, dense, norm) if config.flag("enable_moe_block") else dense
+        has_experts = config.flag("enable_moe_block")
+        self.ffn = DenseAndExperts(config, dense, norm) if has_experts else dense
         self.mixer_norm, self.mixer_out_norm = norm(), norm()
         self.ffn_norm, self.ffn_out_norm = norm(), norm()
         self.per_layer = PerLayerInput(config, norm()) if _per_layer_width(config) else None
         self.scale = Buffer(Blank((1,), mean=1.0))
 
-    def __call__(self, x: Stream, cache: Any, run: Run, *embedding: Array) -> tuple[Stream, Any]:
-        mixed, cache = self.mixer(self.mixer_norm(x), cache, run)
-        x += run.site("mixer", self.mixer_out_norm(mixed))
-        normed = self.ffn_norm(x)
-        out = self.ffn(normed, x, run) if isinstance(self.ffn, Mixture) else self.ffn(normed, run)
-        x += run.site("ffn", self.ffn_out_norm(out))
+    def __call__(
+        self, x: Stream, cache: KVCache | None, run: Run, *embedding: Array
+    ) -> tuple[Stream, KVCache | None]:
+        with jax.named_scope("mixer"):
+            mixed, cache = self.mixer(self.mixer_norm(x), cache, run)
+            x += run.site("mixer", self.mixer_out_norm(mixed))
+        with jax.named_scope("ffn"):
+            if isinstance(self.ffn, DenseAndExperts):
+                out = self.ffn(self.ffn_norm(x), x, run)
+            else:
+                out = self.ffn(self.ffn_norm(x), run)
+            x += run.site("ffn", self.ffn_out_norm(out))
         if self.per_layer:
             x += self.per_layer(x, embedding[0], run)
         return x * self.scale[...], cache

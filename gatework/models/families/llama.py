@@ -4,9 +4,9 @@ import functools
 
 from gatework.layers import Decoder
 from gatework.layers.attention import Attention
-from gatework.layers.basic import RMSNorm
 from gatework.layers.block import Block
 from gatework.layers.feed_forward import FeedForward
+from gatework.layers.norm import RMSNorm
 from gatework.models.config import Config
 from gatework.models.family import COMMON_TENSORS, Family
 from gatework.models.rope import rotary

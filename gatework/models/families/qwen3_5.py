@@ -4,10 +4,11 @@ import functools
 
 from gatework.layers import Decoder
 from gatework.layers.attention import Attention
-from gatework.layers.basic import RMSNorm
 from gatework.layers.block import Block
 from gatework.layers.delta import GatedDelta
-from gatework.layers.feed_forward import Experts, FeedForward, Mixture
+from gatework.layers.experts import Experts, Mixture
+from gatework.layers.feed_forward import FeedForward
+from gatework.layers.norm import RMSNorm
 from gatework.models.config import Config
 from gatework.models.family import COMMON_TENSORS, Family, stacked
 from gatework.models.rope import rotary

@@ -1,4 +1,4 @@
-"""Passes over a model that give something other than its logits."""
+"""Reads and patches the values at a model's sites."""
 
 import collections
 import fnmatch
@@ -8,50 +8,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.sharding import AbstractMesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from gatework.layers.calls import program
 from gatework.layers.decoder import Decoder, require_model
+from gatework.layers.inputs import checked_inputs
+from gatework.layers.mesh import for_caller
 from gatework.layers.padding import Packing
-from gatework.layers.sharding import for_caller, on_mesh
 from gatework.ops import Routing
-
-_LOGITS_AT_ONCE = 2**24
-
-
-def log_probs(
-    model: Decoder, tokens: Int[ArrayLike, "B T"], *, mask: Bool[ArrayLike, "B T"] | None = None
-) -> Float[Array, "B T-1"]:
-    """Entry t is the log probability of token t + 1, given the unmasked tokens before it.
-
-    It is 0 where that token is masked, or is its row's first. All logits never exist at once.
-    """
-    require_model("log_probs", model)
-    return _log_probs(model, *model.checked("log_probs", tokens, mask))
-
-
-@jax.jit
-def _log_probs(model: Decoder, tokens: Array, mask: Array | None) -> Array:
-    return for_caller(on_mesh(model.mesh, _scores, model, tokens, mask))
-
-
-def _scores(model: Decoder, tokens: Array, mask: Array | None) -> Array:
-    packing = Packing.of(mask)
-    tokens = packing.pack(tokens)
-    x = jnp.roll(model.advance(tokens, packing.counts)[0], 1, axis=1)
-
-    @jax.checkpoint
-    def score(position: tuple[Array, Array]) -> Array:
-        x, token = position
-        return jax.nn.log_softmax(model.logits(x)).at[token].get(mode="fill")
-
-    places = jnp.arange(tokens.shape[1])
-    scored = (places > 0) & (True if packing.counts is None else places < packing.counts[:, None])
-    positions = x.reshape(tokens.size, -1), jnp.where(scored, tokens, 0).ravel()
-    at_once = min(max(_LOGITS_AT_ONCE // model.vocabulary, 2), tokens.size)
-    scores = lax.map(score, positions, batch_size=at_once).reshape(tokens.shape)
-    return packing.unpack(jnp.where(scored, scores, 0))[:, 1:]
 
 
 def capture(
@@ -69,7 +34,7 @@ def capture(
             site is the replacement.
     """
     require_model("capture", model)
-    inputs = model.checked("capture", tokens, mask)
+    inputs = checked_inputs("capture", model, tokens, mask)
     globs = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
     if not all(isinstance(glob, str) for glob in globs):
         raise TypeError(f"capture: names={names!r} must be globs, such as '*.ffn', or [] for none.")
@@ -78,23 +43,19 @@ def capture(
         raise TypeError(
             "capture: patch must map globs to functions, such as {'embed': lambda x: 2 * x}."
         )
-    patches = tuple(patch.items())
+    patches = list(patch.items())
+    if model.mesh is not None:
+        outer = jax.sharding.get_abstract_mesh()
+        patches = [(glob, functools.partial(_as_caller, outer, patch)) for glob, patch in patches]
     # A patch may close over arrays or be a new lambda at every call, so it is never cached.
-    run = jax.jit(functools.partial(_capture, globs, patches)) if patches else _cached(globs)
+    run = program(functools.partial(_capture, globs, patches)) if patches else _cached(globs)
     logits, values = run(model, *inputs)
     return logits, dict(values)
 
 
 @functools.lru_cache(maxsize=32)
 def _cached(globs: tuple[str, ...]) -> Callable[..., Any]:
-    return jax.jit(functools.partial(_capture, globs, ()))
-
-
-def _capture(globs: tuple[str, ...], patches: Any, model: Decoder, *inputs: Array | None) -> Any:
-    if model.mesh is not None:
-        outer = jax.sharding.get_abstract_mesh()
-        patches = [(glob, functools.partial(_as_caller, outer, patch)) for glob, patch in patches]
-    return for_caller(on_mesh(model.mesh, _tapped, globs, patches, model, *inputs))
+    return program(functools.partial(_capture, globs, ()))
 
 
 def _as_caller(mesh: AbstractMesh, patch: Callable[[Any], Any], value: Any) -> Any:
@@ -104,7 +65,7 @@ def _as_caller(mesh: AbstractMesh, patch: Callable[[Any], Any], value: Any) -> A
     return for_caller(value)
 
 
-def _tapped(
+def _capture(
     globs: tuple[str, ...], patches: Any, model: Decoder, tokens: Array, mask: Array | None
 ) -> tuple[Array, Mapping[str, Any]]:
     packing, sites = Packing.of(mask), []

@@ -4,6 +4,7 @@ Layers of one kind share one small program. So equal layers on equal inputs give
 replaced value or weight compiles nothing, and only one layer's activations exist at once.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -17,15 +18,17 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, DTypeLike, Float, Int, Int32
 
-from gatework.formats import Precision, round_to
-from gatework.formats.rounding import narrow
+from gatework.formats import Precision
 from gatework.layers import Decoder, decoder
-from gatework.layers.feed_forward import Mixture
+from gatework.layers.inputs import checked_inputs
+from gatework.layers.placement import Placement, placement
 from gatework.layers.run import Run, site_kinds
+from gatework.layers.state import refusing_state
 from gatework.ops import Routing, checks
 from gatework.ops.backends import Backend
 
 _LOGITS_AT_ONCE = 2**24
+_LAB = "gatework.precision"
 
 type Hidden = Float[Array, "B T hidden"]
 
@@ -58,7 +61,7 @@ def batch_of(op: str, tokens: Any, mask: Any, **models: Decoder) -> Batch:
     mask = jax.device_get(mask)
     for name, model in models.items():
         require_local_model(op, name, model)
-        ids, known = model.checked(op, tokens, mask)
+        ids, known = checked_inputs(op, model, tokens, mask)
     unmasked = np.ones(ids.shape, bool) if known is None else np.asarray(known)
     if not unmasked.any():
         raise ValueError(f"{op}: mask is false everywhere; it must be true on real tokens.")
@@ -150,20 +153,29 @@ class Walk:
         return results if self.model.mesh is None else jax.device_get(results)
 
 
+@contextlib.contextmanager
+def _running(module: nnx.Module, where: Placement) -> Iterator[None]:
+    with placement(where), refusing_state(_LAB, module):
+        yield
+
+
 @functools.partial(jax.jit, static_argnums=2)
 def _embed(model: Decoder, tokens: Array, dtype: np.dtype) -> Hidden:
-    run = Run(tokens.shape[1], None, None, model.precision, model.backend)
-    return run.site("embed", model.embed(tokens, dtype).astype(dtype))
+    run = Run(tokens.shape[1], None, None, model.precision, model.backend, mesh=model.mesh)
+    with _running(model, run.placement):
+        return run.site("embed", model.embed(tokens, dtype).astype(dtype))
 
 
 @jax.jit
 def _extras(model: Decoder, tokens: Array, x: Hidden) -> list[tuple[Array, ...]]:
-    return [extras for _, extras in model.layers_with_inputs(tokens, x)]
+    with _running(model, Placement(model.backend, model.mesh)):
+        return [extras for _, extras in model.layers_with_inputs(tokens, x)]
 
 
 @jax.jit
 def _logits(model: Decoder, x: Array) -> Array:
-    return model.logits(x)
+    with refusing_state(_LAB, model):
+        return model.logits(x)
 
 
 class _Call(NamedTuple):
@@ -216,10 +228,12 @@ def _layer(
         states = []
         for call, cache, (x, extras) in zip(calls, caches, inputs, strict=True):
             run = dataclasses.replace(run, tap=tap if call is own else None)
-            x, state = call.layer(x, cache, run, *extras)
+            layer = jax.tree.map(lambda weight: weight, call.layer)  # a copy for this trace
+            with _running(layer, run.placement):
+                x, state = layer(x, cache, run, *extras)
             states.append(state)
         run.site("residual", x)
-        merits = _merits(own.layer.ffn, routed[-1], policy, x.dtype) if routed else None
+        merits = own.layer.ffn.merits(routed[-1], policy, x.dtype) if routed else None
         return states, (sites, merits)
 
     inputs = [(call.x, call.extras) for call in calls]
@@ -237,14 +251,3 @@ def _layer(
     by_token = jax.tree.map(lambda x: x.swapaxes(0, 1)[:, :, None], (inputs, values))
     results = lax.scan(one_token, caches, (jnp.arange(length, dtype=jnp.int32), *by_token))[1]
     return jax.tree.map(lambda x: x[:, :, 0].swapaxes(0, 1), results)
-
-
-def _merits(ffn: Any, logits: Array, policy: Precision, dtype: DTypeLike) -> Array:
-    """As `ops.route` ranks: by logit, or by score + bias where there is a bias."""
-    if not isinstance(ffn, Mixture):  # Gemma's router rounds its logits as it does activations
-        logits = narrow(logits, dtype)
-    logits = round_to(logits, policy.router).astype(jnp.float32)
-    if getattr(ffn, "selection_bias", None) is None:
-        return logits
-    score = jax.nn.sigmoid if ("score", "sigmoid") in ffn.routing else jax.nn.softmax
-    return score(logits) + ffn.selection_bias[...]

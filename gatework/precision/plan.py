@@ -12,14 +12,14 @@ from jaxtyping import Array
 
 from gatework.formats.quantized import AFFINE_BITS, GROUP_SIZES
 from gatework.formats.schemes import Scheme, quantize_array
-from gatework.layers import Decoder, quantizing
-from gatework.layers.quantizing import Choice
+from gatework.layers import Decoder
 from gatework.layers.weights import bytes_of
 from gatework.ops import checks
-from gatework.precision.lowering import dense_matrices, lowerers_for
 from gatework.precision.reports import Report, Table, panels, progress
-from gatework.precision.scanning import Sensitivity, plot_by_layer
-from gatework.precision.walking import experiment, require_local_model
+from gatework.precision.round_weights import dense_matrices, lowerers_for
+from gatework.precision.sensitivity import Sensitivity, plot_by_layer
+from gatework.precision.walk import experiment, require_local_model
+from gatework.transforms.schemes import Choice, schemes_for
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -105,7 +105,7 @@ def plan(
     weights = dense_matrices("plan", model, measured)
     with warnings.catch_warnings(action="ignore"):  # the plan states each weight's group size
         probes = lowerers_for("plan", model, scan.format, weights)
-        candidates = [quantizing.plan(model, {"*": format}) for format in formats]
+        candidates = [schemes_for(model, {"*": format}) for format in formats]
 
     options = {}
     for path in progress(weights, "Planning", "weights"):

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from gatework.formats import round_to
 from gatework.formats.blocks import number_format
-from gatework.layers import Decoder, replace
-from gatework.layers.run import site_names
-from gatework.ops import Routing, checks
+from gatework.layers import Decoder
+from gatework.layers.run import round_site, site_names
+from gatework.ops import checks
 from gatework.precision.distances import kl_divergence
-from gatework.precision.lowering import (
+from gatework.precision.reports import Report, Table, logarithmic, panels, progress
+from gatework.precision.round_weights import (
     Globs,
     WeightFormat,
     dense_matrices,
@@ -23,8 +23,8 @@ from gatework.precision.lowering import (
     lowerers_for,
     matching,
 )
-from gatework.precision.reports import Report, Table, logarithmic, panels, progress
-from gatework.precision.walking import Batch, Stream, Walk, batch_of, experiment
+from gatework.precision.walk import Batch, Stream, Walk, batch_of, experiment
+from gatework.transforms.replace import replace
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -145,9 +145,7 @@ def _of_sites(model: Decoder, batch: Batch, format: Any, names: Globs) -> dict[s
     walk = baseline.walk
 
     def lowered(value: Any) -> Any:
-        if isinstance(value, Routing):
-            return value._replace(weights=round_to(value.weights, format))
-        return round_to(value, format)
+        return round_site(value, format)
 
     for site in progress(sites, "Scanning", "sites"):
         layer, kind = _place(site)

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gatework.formats import Quantized
 
@@ -82,15 +82,6 @@ class Split:
 def columns_of(weight: Any) -> int:
     """The pieces that a weight's inputs can be cut into: a group stays on one device."""
     return weight.shape[-1] // (weight.group_size if isinstance(weight, Quantized) else 1)
-
-
-def checked_mesh(mesh: object) -> Mesh:
-    """The same devices and axes, with placement between the ops left to XLA."""
-    if not isinstance(mesh, Mesh):
-        raise TypeError(f"mesh={mesh!r} must come from jax.make_mesh.")
-    if unknown := set(mesh.axis_names) - set(MESH_AXES):
-        raise ValueError(f"mesh has the axis {unknown.pop()!r}; name its axes among {MESH_AXES}.")
-    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
 
 
 def on_mesh[T](mesh: Mesh | None, function: Callable[..., T], *arguments: Any) -> T:

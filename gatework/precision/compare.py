@@ -12,7 +12,7 @@ from gatework.layers.run import site_kinds
 from gatework.precision.distances import kl_divergence, prediction, relative_error
 from gatework.precision.flips import Flips
 from gatework.precision.reports import Report, Table, logarithmic, panels, progress
-from gatework.precision.walking import Hidden, Walk, batch_of, experiment
+from gatework.precision.walk import Hidden, Walk, batch_of, experiment
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,9 +10,9 @@ from jaxtyping import Array
 
 from gatework.graphs.graph import EXPORT_PLATFORMS
 from gatework.layers.decoder import Decoder
-from gatework.layers.settings import replace
 from gatework.layers.weights import bytes_of
 from gatework.ops.backends import portable
+from gatework.transforms.replace import replace
 
 _MOST_BUILT_IN = 2**31 - 2**27  # a FlatBuffer holds 2 GiB, and the program needs some
 

@@ -12,9 +12,11 @@ from gatework.formats import round_to
 from gatework.formats.blocks import number_format
 from gatework.formats.floats import FormatLike
 from gatework.formats.schemes import FORMATS, Scheme, quantize_array
-from gatework.layers import Decoder, quantizing, replace
+from gatework.layers import Decoder
 from gatework.precision.reports import progress
-from gatework.precision.walking import experiment, require_local_model
+from gatework.precision.walk import experiment, require_local_model
+from gatework.transforms.replace import replace
+from gatework.transforms.schemes import matrices, schemes_for
 
 type WeightFormat = FormatLike | tuple[str, int]
 type Globs = str | Iterable[str]
@@ -57,7 +59,7 @@ def matching(op: str, known: Sequence[str], names: Globs) -> list[str]:
 
 
 def dense_matrices(op: str, model: Decoder, names: Globs) -> dict[str, nnx.Variable]:
-    weights = dict(quantizing.matrices(model))
+    weights = dict(matrices(model))
     chosen = {path: weights[path] for path in matching(op, list(weights), names)}
     for path, weight in chosen.items():
         if not isinstance(weight.get_value(), jax.Array):
@@ -71,7 +73,7 @@ def lowerers_for(
     """For each path that can take the format, what gives its weight the format's values."""
     name = format[0] if isinstance(format, tuple | list) and format else format
     if isinstance(name, str) and name.lower() in FORMATS:
-        schemes = quantizing.plan(model, {"*": format})  # type: ignore[dict-item]
+        schemes = schemes_for(model, {"*": format})  # type: ignore[dict-item]
         return {p: functools.partial(_through, schemes[p], p) for p in paths if p in schemes}
     try:
         number_format(format)  # type: ignore[arg-type]

@@ -10,13 +10,16 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Int32
 
-from gatework.layers import Cache, Decoder, capture, replace
+from gatework.layers import Cache, Decoder
 from gatework.layers.run import site_names
+from gatework.layers.state import refusing_state
 from gatework.ops import checks
 from gatework.ops.explain import explain
 from gatework.precision.distances import kl_divergence, relative_error
 from gatework.precision.reports import Report, Table, logarithmic, panels, progress
-from gatework.precision.walking import batch_of, experiment
+from gatework.precision.walk import batch_of, experiment
+from gatework.transforms.capture import capture
+from gatework.transforms.replace import replace
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -70,6 +73,7 @@ def audit(model: Decoder, tokens: Int[ArrayLike, "B T"], *, tolerance: float = 0
             Set it above the rounding noise to look past that for a larger cause.
     """
     ids = batch_of("audit", tokens, None, model=model).tokens
+    jax.eval_shape(_without_state, model, ids[:1])
     checks.within("audit", "tolerance", tolerance, lambda x: x >= 0, "0 or more")
     other = replace(model, backend="auto" if model.backend == "xla" else "xla")
     ways: dict[str, Callable[[bool], Sites]] = {
@@ -112,6 +116,11 @@ def audit(model: Decoder, tokens: Int[ArrayLike, "B T"], *, tolerance: float = 0
             }
         )
     return Audit(not columns, skipped, Table.of_rows(rows), Table(site=names, **columns))
+
+
+def _without_state(model: Decoder, tokens: Tokens) -> None:
+    with refusing_state("audit", model):
+        model(tokens)
 
 
 def _backends(model: Decoder, tokens: Tokens) -> list[str]:

@@ -1,4 +1,4 @@
-"""Linear maps, embeddings and norms."""
+"""Linear maps and embeddings."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -11,11 +11,10 @@ from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework import ops
 from gatework.formats import Quantized
-from gatework.layers.sharding import Split, columns_of
+from gatework.layers.mesh import Split, columns_of
+from gatework.layers.placement import placement
 from gatework.layers.weights import Blank, matrix, parts_of, shape_of
-from gatework.ops.backends import Backend
 from gatework.ops.linear import backend_for
-from gatework.ops.norm import rms_norm
 
 type Projection = Callable[[Array], Array]
 type SplitBy = Literal["outputs", "inputs", None]
@@ -29,8 +28,6 @@ class Matrix(nnx.Module):
     """
 
     weight: nnx.Variable
-    backend: Backend = "auto"
-    mesh: Mesh | None = None
     split_by: SplitBy = "outputs"
 
     @property
@@ -41,15 +38,16 @@ class Matrix(nnx.Module):
     def out_features(self) -> int:
         return shape_of(self.weight.get_value())[0]
 
-    def sharding_of(self, name: str, part: Any) -> NamedSharding | None:
-        return self._split(part).sharding("outputs inputs") if name == "weight" else None
+    def sharding_of(self, name: str, part: Any, mesh: Mesh | None) -> NamedSharding | None:
+        return self._split(mesh, part).sharding("outputs inputs") if name == "weight" else None
 
     def times(self, x: Float[Array, "*batch in"], dtype: DTypeLike) -> Float[Array, "*batch out"]:
         products = [self._times(x, part, dtype) for part in parts_of(self.weight.get_value())]
         return jnp.concatenate(products, axis=-1)
 
     def _times(self, x: Array, weight: Any, dtype: DTypeLike) -> Array:
-        split, backend = self._split(weight, x.shape[:-1]), backend_for(self.backend, weight)
+        split = self._split(placement.value.mesh, weight, x.shape[:-1])
+        backend = backend_for(placement.value.backend, weight)
 
         def product(x: Array, weight: Any) -> Array:
             if not split.axes["inputs"]:
@@ -62,13 +60,13 @@ class Matrix(nnx.Module):
             x, weight
         )
 
-    def _split(self, weight: Any, batch: tuple[int, ...] = ()) -> Split:
+    def _split(self, mesh: Mesh | None, weight: Any, batch: tuple[int, ...] = ()) -> Split:
         sizes = {"outputs": weight.shape[0], "inputs": columns_of(weight)}
         if self.split_by is None:
             sizes = dict.fromkeys(sizes, 1)
         elif self.split_by == "inputs":
             sizes = dict(reversed(sizes.items()))
-        return Split(self.mesh, batch=batch[0] if batch else 1, **sizes)
+        return Split(mesh, batch=batch[0] if batch else 1, **sizes)
 
 
 def _rows(rank: int) -> str:
@@ -112,7 +110,7 @@ class Embedding(Matrix):
     ) -> Float[Array, "*batch size"]:
         """A quantized table gives `dtype`. An id outside the vocabulary gives NaN."""
         table, tokens = self.weight.get_value(), jnp.asarray(tokens)
-        split, rows = self._split(table, tokens.shape), _rows(tokens.ndim)
+        split, rows = self._split(placement.value.mesh, table, tokens.shape), _rows(tokens.ndim)
 
         def look_up(tokens: Array, table: Any) -> Array:
             places = tokens - split.start("outputs", table.shape[0])
@@ -127,15 +125,3 @@ class Embedding(Matrix):
 
 def _where_within(places: Array, count: int, rows: Array, otherwise: float) -> Array:
     return jnp.where(((places >= 0) & (places < count))[..., None], rows, otherwise)
-
-
-class RMSNorm(nnx.Module):
-    """Scales by `offset` + weight, in float32."""
-
-    def __init__(self, size: int, eps: float, offset: float = 0.0) -> None:
-        self.weight = nnx.Param(Blank((size,), mean=1 - offset))
-        self.eps, self.offset = eps, offset
-
-    def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-        scale = self.offset + self.weight[...].astype(jnp.float32)
-        return (rms_norm(x, self.eps) * scale).astype(x.dtype)

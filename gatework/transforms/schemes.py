@@ -8,8 +8,8 @@ from flax import nnx
 
 from gatework.formats.quantized import GROUP_SIZES
 from gatework.formats.schemes import Scheme, scheme
-from gatework.layers.basic import Matrix
-from gatework.layers.feed_forward import Experts
+from gatework.layers.experts import Experts
+from gatework.layers.linear import Matrix
 from gatework.layers.weights import named_modules, shape_of
 
 type Choice = str | tuple[str, int] | None
@@ -27,7 +27,9 @@ def matrices(model: nnx.Module) -> Iterator[tuple[str, nnx.Variable]]:
             yield from ((f"{path}.gate_up", module.gate_up), (f"{path}.down", module.down))
 
 
-def plan(model: nnx.Module, formats: Formats, group_size: int | None = None) -> dict[str, Scheme]:
+def schemes_for(
+    model: nnx.Module, formats: Formats, group_size: int | None = None
+) -> dict[str, Scheme]:
     """The scheme for each weight that gets one. It warns once of widths that groups do not fit."""
     widths = {path: shape_of(weight.get_value())[-1] for path, weight in matrices(model)}
     if isinstance(formats, Mapping):

@@ -1,30 +1,27 @@
 """Puts weights into a model, one at a time: cast, quantized, and placed on their devices."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jaxtyping import DTypeLike
 
 from gatework.formats import Quantized
 from gatework.formats.schemes import Scheme, quantize_array
-from gatework.layers.basic import Matrix
 from gatework.layers.decoder import Decoder
-from gatework.layers.feed_forward import Experts
-from gatework.layers.quantizing import Formats, plan
-from gatework.layers.sharding import Split, checked_mesh
 from gatework.layers.weights import (
     Blank,
     Buffer,
-    named_modules,
     named_weights,
+    owner_of,
     parts_of,
     stays_float32,
 )
+from gatework.transforms.schemes import Formats, matrices, schemes_for
+from gatework.transforms.shard import checked_mesh, placed, sharding_of
 
 
 class Filling:
@@ -43,13 +40,10 @@ class Filling:
         group_size: int | None = None,
     ) -> None:
         if mesh is not None:
-            mesh = checked_mesh(mesh)
-            for _, module in named_modules(model):
-                if isinstance(module, Decoder | Matrix | Experts):
-                    module.mesh = mesh
+            model.mesh = checked_mesh(mesh)
         self.model, self.dtype = model, dtype
-        self.weights = dict(named_weights(model))
-        self.schemes = {} if quantize is None else plan(model, quantize, group_size)
+        self.weights = dict(named_weights(model)) | dict(matrices(model))  # two may share one
+        self.schemes = {} if quantize is None else schemes_for(model, quantize, group_size)
 
     def put(self, path: str, value: Any) -> None:
         """`value` is an array, a `Quantized`, or a tuple of those that join along the outputs."""
@@ -59,7 +53,7 @@ class Filling:
         if scheme := self.schemes.get(path):
             dtype = self.model.dtype if dtype is None else dtype
             parts = [_in_scheme(part, scheme, dtype, path) for part in parts]
-        parts = [_placed(part, sharding_of(self.model, path, part)) for part in _joined(parts)]
+        parts = [placed(part, sharding_of(self.model, path, part)) for part in _joined(parts)]
         weight = jax.block_until_ready(parts[0] if len(parts) == 1 else tuple(parts))
         if isinstance(weight, jax.Array) and not isinstance(
             variable.get_value(), Quantized | tuple
@@ -67,41 +61,14 @@ class Filling:
             variable.set_value(weight)
         else:
             self.weights[path] = (nnx.Param if isinstance(weight, jax.Array) else Buffer)(weight)
-            setattr(*_owner(self.model, path), self.weights[path])
-        owner, name = _owner(self.model, path)
+            setattr(*owner_of(self.model, path), self.weights[path])
+        owner, name = owner_of(self.model, path)
         if name == "gate_up" and self.model.mesh is not None:
             # The groups of `gate_up` decide how both weights are split.
             down = owner.down.get_value()
             if not isinstance(down, Blank):
-                owner.down.set_value(_placed(down, owner.sharding_of("down", down)))
-
-
-def sharding_of(model: Decoder, path: str, part: Any) -> NamedSharding | None:
-    """Where a weight lies. Whatever is not a matrix is whole on every device."""
-    owner, name = _owner(model, path)
-    split = owner.sharding_of(name, part) if isinstance(owner, Matrix | Experts) else None
-    return split or Split(model.mesh).sharding("")
-
-
-def _owner(model: Decoder, path: str) -> tuple[Any, str]:
-    def child(module: Any, name: str) -> Any:
-        return module[int(name)] if name.isdigit() else getattr(module, name)
-
-    *owners, name = path.split(".")
-    return functools.reduce(child, owners, model), name
-
-
-def _placed(part: Any, sharding: NamedSharding | None) -> Any:
-    def place(leaf: Any) -> jax.Array:
-        spread = isinstance(leaf, jax.core.Tracer) or not getattr(
-            leaf, "is_fully_addressable", True
-        )
-        if sharding is None or sharding.is_fully_addressable or spread:
-            return jax.device_put(leaf, sharding, may_alias=True)
-        # Each process sends its own shards, where device_put would compare every host's copy.
-        return jax.make_array_from_callback(leaf.shape, sharding, np.asarray(leaf).__getitem__)
-
-    return jax.tree.map(place, part)
+                sharding = owner.sharding_of("down", down, self.model.mesh)
+                owner.down.set_value(placed(down, sharding))
 
 
 def _cast(part: Any, dtype: DTypeLike | None) -> Any:

@@ -1,0 +1,20 @@
+"""The RMS norm layer."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from gatework.layers.weights import Blank
+from gatework.ops.norm import rms_norm
+
+
+class RMSNorm(nnx.Module):
+    """Scales by `offset` + weight, in float32."""
+
+    def __init__(self, size: int, eps: float, offset: float = 0.0) -> None:
+        self.weight = nnx.Param(Blank((size,), mean=1 - offset))
+        self.eps, self.offset = eps, offset
+
+    def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+        scale = self.offset + self.weight[...].astype(jnp.float32)
+        return (rms_norm(x, self.eps) * scale).astype(x.dtype)

@@ -1,0 +1,1 @@
+"""What is done to a model: filling, quantizing, sharding, replacing, capturing and exporting."""

@@ -1,0 +1,46 @@
+"""The log probability of each token of a text."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from gatework.layers.calls import program
+from gatework.layers.decoder import Decoder, require_model
+from gatework.layers.inputs import checked_inputs
+from gatework.layers.padding import Packing
+from gatework.layers.state import refusing_state
+
+_LOGITS_AT_ONCE = 2**24
+
+
+def log_probs(
+    model: Decoder, tokens: Int[ArrayLike, "B T"], *, mask: Bool[ArrayLike, "B T"] | None = None
+) -> Float[Array, "B T-1"]:
+    """Entry t is the log probability of token t + 1, given the unmasked tokens before it.
+
+    It is 0 where that token is masked, or is its row's first. All logits never exist at once.
+    """
+    require_model("log_probs", model)
+    return _log_probs(model, *checked_inputs("log_probs", model, tokens, mask))
+
+
+@program
+def _log_probs(model: Decoder, tokens: Array, mask: Array | None) -> Array:
+    packing = Packing.of(mask)
+    tokens = packing.pack(tokens)
+    x = jnp.roll(model.advance(tokens, packing.counts)[0], 1, axis=1)
+
+    @jax.checkpoint
+    def score(position: tuple[Array, Array]) -> Array:
+        x, token = position
+        own = jax.tree.map(lambda weight: weight, model)
+        with refusing_state("log_probs", own):  # the head runs many times, in a loop
+            return jax.nn.log_softmax(own.logits(x)).at[token].get(mode="fill")
+
+    places = jnp.arange(tokens.shape[1])
+    scored = (places > 0) & (True if packing.counts is None else places < packing.counts[:, None])
+    positions = x.reshape(tokens.size, -1), jnp.where(scored, tokens, 0).ravel()
+    at_once = min(max(_LOGITS_AT_ONCE // model.vocabulary, 2), tokens.size)
+    scores = lax.map(score, positions, batch_size=at_once).reshape(tokens.shape)
+    return packing.unpack(jnp.where(scored, scores, 0))[:, 1:]
