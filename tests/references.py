@@ -11,6 +11,29 @@ def relative_error(actual, expected):
     return np.linalg.norm(f64(actual) - expected) / np.linalg.norm(expected)
 
 
+def worst_error(actual, expected, axis=-1):
+    """The largest relative error of one vector along `axis`: one head of one token, say.
+
+    A vector that cancels to almost nothing keeps the rounding errors of its terms. So an error is
+    relative to the vector's own norm, or to the root mean square of all norms if that is larger.
+    A NaN gives NaN, which is below no bar.
+    """
+    actual, expected = f64(actual), f64(expected)
+    assert actual.shape == expected.shape, (actual.shape, expected.shape)
+    if not expected.size:
+        return 0.0
+    errors, sizes = (np.square(x).sum(axis) for x in (actual - expected, expected))
+    sizes = np.maximum(sizes, max(sizes.mean(), 1e-200))
+    return np.sqrt(errors / sizes).max()
+
+
+def assert_close(actual, expected, bar, axis=-1):
+    """The whole array is within `bar`, and each vector along `axis` within three times that."""
+    whole, worst = worst_error(actual, expected, None), worst_error(actual, expected, axis)
+    assert whole < bar, f"the array is off by {whole:.2g}, and the bar is {bar:.2g}"
+    assert worst < 3 * bar, f"one vector is off by {worst:.2g}, and the bar is {3 * bar:.2g}"
+
+
 def assert_gradients(gradients, loss, arrays, bar=1e-4):
     """Compares each gradient with a difference of the float64 `loss`, in a random direction."""
     rng = np.random.default_rng(0)

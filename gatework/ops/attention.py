@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
-from gatework.ops.backends import Backend, dispatch, with_gradient_of
+from gatework import internals
+from gatework.ops.backends import HOPPER, TPU, Backend
+from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 
 _CUDNN_HEAD_SIZE, _SPLASH_HEAD_SIZE = 256, 512
 # Blocks fit a CPU's cache. On an accelerator each costs a wait for the host, so they are large.
@@ -34,36 +36,8 @@ def attention(
     backend: Backend = "auto",
 ) -> Float[Array, "B T H D"]:
     """Query t sits at key `offsets + t` (None: t), and sees the `window` keys that end there."""
-
-    def limit() -> str | None:
-        if q.dtype == jnp.float32:
-            return "cuDNN takes only 16-bit inputs"
-        if q.shape[-1] > _CUDNN_HEAD_SIZE or q.shape[-1] % 8:
-            return f"cuDNN takes head sizes that are multiples of 8 up to {_CUDNN_HEAD_SIZE}"
-        return None
-
-    def tpu_limit() -> str | None:
-        from gatework.pallas_kernels.tpu.attention import table_fits
-
-        if q.shape[-1] > _SPLASH_HEAD_SIZE:
-            return f"the kernel takes head sizes up to {_SPLASH_HEAD_SIZE}"
-        return None if table_fits(q, k) else "too many queries and keys; pass the prompt in pieces"
-
-    copies = "for one query, copying the cache to the kernel's layout is most of the work"
-    arrays, settings = (q, k, v, offsets), _Settings(scale, window)
-    return dispatch(
-        "attention",
-        backend,
-        arrays,
-        settings,
-        xla=_xla,
-        gpu=_cudnn,
-        limit=limit,
-        library="cudnn",
-        tpu=_splash,
-        tpu_limit=tpu_limit,
-        tpu_drawback=copies if q.shape[1] == 1 else None,
-    )
+    settings = _Settings(scale, window)
+    return dispatch("attention", _IMPLEMENTATIONS, backend, settings, q, k, v, offsets)
 
 
 def _xla(settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | None) -> Array:
@@ -136,6 +110,19 @@ def _query_block(
     return jnp.moveaxis(out / jnp.where(mass > 0, mass, 1.0), 3, 1).astype(q.dtype)
 
 
+def _splash_limit(_: _Settings, q: Array, k: Array, *rest: object) -> str | None:
+    from gatework.pallas_kernels.tpu.attention import table_fits
+
+    if q.shape[-1] > _SPLASH_HEAD_SIZE:
+        return f"the kernel takes head sizes up to {_SPLASH_HEAD_SIZE}"
+    return None if table_fits(q, k) else "too many queries and keys; pass the prompt in pieces"
+
+
+def _splash_drawback(_: _Settings, q: Array, *rest: object) -> str | None:
+    copies = "for one query, copying the cache to the kernel's layout is most of the work"
+    return copies if q.shape[1] == 1 else None
+
+
 @with_gradient_of(_xla)
 def _splash(settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | None) -> Array:
     from gatework.pallas_kernels.tpu import attention as kernel
@@ -144,21 +131,31 @@ def _splash(settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | 
     return kernel.attention(q, k, v, offsets, **settings._asdict())
 
 
+def _cudnn_limit(_: _Settings, q: Array, *rest: object) -> str | None:
+    if q.dtype == jnp.float32:
+        return "cuDNN takes only 16-bit inputs"
+    if q.shape[-1] > _CUDNN_HEAD_SIZE or q.shape[-1] % 8:
+        return f"cuDNN takes head sizes that are multiples of 8 up to {_CUDNN_HEAD_SIZE}"
+    return None
+
+
+def _cudnn_largest(settings: _Settings, q: Array, k: Array, _: Array, offsets: Array | None) -> int:
+    """A window over a cache has a query for every key."""
+    return q.size // q.shape[1] * k.shape[1] if settings.window and offsets is not None else 0
+
+
 @with_gradient_of(_xla)
 def _cudnn(settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | None) -> Array:
-    # jax.nn's wrapper rounds the log-sum-exp to 16 bits, too coarse to merge two results by.
-    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
-
-    attend = functools.partial(dot_product_attention, scale=settings.scale)
+    attend = functools.partial(internals.cudnn_attention, scale=settings.scale)
     batch, length = q.shape[:2]
 
     def causal(q: Array, k: Array, v: Array, **options: Any) -> Any:
         window = settings.window if settings.window and settings.window < k.shape[1] else None
-        return attend(q, k, v, mask_type=MaskType.CAUSAL, sliding_window_length=window, **options)
+        return attend(q, k, v, mask="CAUSAL", sliding_window_length=window, **options)
 
     def over_first(counts: Array, **options: Any) -> Any:
         options |= {"q_seqlen": jnp.full(batch, length, jnp.int32), "kv_seqlen": counts}
-        return attend(q, k, v, mask_type=MaskType.PADDING, **options)
+        return attend(q, k, v, mask="PADDING", **options)
 
     def rows(x: Array, starts: Array, count: int) -> Array:
         places = starts[:, None] + jnp.arange(count)
@@ -177,3 +174,10 @@ def _cudnn(settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | N
     share = jax.nn.sigmoid(past_mass - recent_mass).swapaxes(1, 2)[..., None]
     merged = share * past + (1 - share) * recent
     return jnp.where(offsets[:, None, None, None] > 0, merged.astype(q.dtype), recent)
+
+
+_IMPLEMENTATIONS: Implementations[_Settings, Array, Array, Array, Array | None, Array] = [
+    Kernel(HOPPER, _cudnn, _cudnn_limit, largest=_cudnn_largest, library="cudnn"),
+    Kernel(TPU, _splash, _splash_limit, drawback=_splash_drawback),
+    Plain(_xla),
+]

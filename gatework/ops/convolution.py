@@ -1,11 +1,13 @@
 """The short causal convolution of each channel by itself."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
 type History = Float[Array, "B width-1 channels"]
 
 
+@jax.named_scope("convolve")
 def convolve(
     x: Float[Array, "B T channels"],
     history: History,

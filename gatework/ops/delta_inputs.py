@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from gatework.ops.backends import Backend, dispatch, kernels, unless_plain, with_gradient_of
+from gatework.ops.backends import HOPPER, Backend, kernels, unless_plain
 from gatework.ops.convolution import History, convolve
+from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 
 _UNIT_EPS = 1e-6
 _KERNEL_SIZES = 32, 64, 128, 256
@@ -50,17 +51,19 @@ def delta_inputs(
     backend: Backend = "auto",
 ) -> tuple[Inputs, History]:
     """For one token: the convolution of the first channels, SiLU, and `heads_and_gates`."""
-    (key_heads, size), heads, limit = keys, len(a_log), None
-    if size not in _KERNEL_SIZES or len(taps) != (2 * key_heads + heads) * size:
-        limit = f"the kernel takes keys and values of one size among {_KERNEL_SIZES}"
-    elif key_heads % 2 or heads % 4:
-        limit = "the kernel takes key heads in twos, and value heads in fours"
-    elif taps.shape[2] == 1:
-        limit = "the convolution has no history"
-    # Only models call this, and a model's backend names a kernel only where there is one.
-    backend = backend if backend == "gpu" and not limit else unless_plain(backend)
     arrays = projected, history, taps, a_log, dt_bias
-    return dispatch("delta_inputs", backend, arrays, keys, xla=_xla, gpu=_gpu, limit=lambda: limit)
+    # Only models call this, and a model's backend names a kernel only where there is one.
+    backend = backend if backend == "gpu" and not _limit(keys, *arrays) else unless_plain(backend)
+    return dispatch("delta_inputs", _IMPLEMENTATIONS, backend, keys, *arrays)
+
+
+def _limit(keys: tuple[int, int], *arrays: Array) -> str | None:
+    (key_heads, size), taps, heads = keys, arrays[2], len(arrays[3])
+    if size not in _KERNEL_SIZES or len(taps) != (2 * key_heads + heads) * size:
+        return f"the kernel takes keys and values of one size among {_KERNEL_SIZES}"
+    if key_heads % 2 or heads % 4:
+        return "the kernel takes key heads in twos, and value heads in fours"
+    return "the convolution has no history" if taps.shape[2] == 1 else None
 
 
 def _xla(
@@ -88,3 +91,9 @@ def _gpu(
 
 def _unit(x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
     return x * lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + _UNIT_EPS)
+
+
+# The kernel is invariant: each row has blocks of its own, whose code ignores the batch's size.
+_IMPLEMENTATIONS: Implementations[
+    tuple[int, int], Array, Array, Array, Array, Array, tuple[Inputs, History]
+] = [Kernel(HOPPER, _gpu, _limit, invariant=True), Plain(_xla)]

@@ -50,6 +50,8 @@ def chunked(
     """
     batch, length, heads, value_size = v.shape
     chunks, dtype = (length + chunk_size - 1) // chunk_size, v.dtype
+    if length == 0:  # `lax.scan` refuses no steps under `jax.disable_jit`
+        return (state[:, None][:, :0], v, state) if trace else (v, state)
     # 16-bit operands are held in float32 here; TF32 products are finer than they are.
     precision = "highest" if jnp.float32 in (q.dtype, k.dtype, dtype) else "high"
 

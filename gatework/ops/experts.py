@@ -12,11 +12,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 
 from gatework.formats import Quantized
 from gatework.ops import checks
-from gatework.ops.backends import Backend, dispatch, kernels, with_gradient_of
-from gatework.ops.linear import gpu_limit, product, tpu_limit
+from gatework.ops.backends import HOPPER, TPU, Backend, kernels
+from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
+from gatework.ops.linear import MOST_PADDING, gpu_limit, product, tpu_limit
 from gatework.ops.route import Routing
 from gatework.ops.row_sums import Weight, multiply_and_sum
-from gatework.ops.tiles import Chosen, by_expert, for_kernel, tiling, worth_sorting
+from gatework.ops.tiles import Chosen, by_expert, for_kernel, kernel_tiling, tiling, worth_sorting
+from gatework.pallas_kernels.arrays import round_up
 
 type Activation = Callable[[Array, Array], Array]
 
@@ -76,19 +78,8 @@ def run_experts(
         raise TypeError(
             f"{op}: activation must be a function of (gate, up), such as graphs.swiglu."
         )
-    widens = any(getattr(weight, "dtype", None) == jnp.float16 for weight in (gate_up, down))
-    return dispatch(
-        op,
-        backend,
-        (x, indices, weights, gate_up, down),
-        _Settings(activation, shard),
-        xla=_xla,
-        gpu=_gpu,
-        limit=functools.partial(gpu_limit, gate_up, down),
-        tpu=_tpu,
-        tpu_limit=functools.partial(tpu_limit, gate_up, down),
-        tpu_drawback="the kernel would copy every float16 expert to float32" if widens else None,
-    )
+    settings = _Settings(activation, shard)
+    return dispatch(op, _IMPLEMENTATIONS, backend, settings, x, indices, weights, gate_up, down)
 
 
 def _xla(
@@ -206,3 +197,33 @@ def _through_kernel(
     both = grouped(rows[tiles.tokens], gate_up, tiles.experts, tiles.used)
     hidden = settings.activation(*jnp.split(both, 2, axis=-1)).astype(rows.dtype)
     return tiles.of_pairs(grouped(hidden, down, tiles.experts, tiles.used))
+
+
+def _largest(backend: str, _: _Settings, *arrays: Any) -> int:
+    """The rows that are gathered into tiles, or their products."""
+    x, indices, _, gate_up, down = arrays
+    tile_rows, tiles = kernel_tiling(backend, indices.size, x.dtype, gate_up, down)
+    return tiles * tile_rows * round_up(max(gate_up.shape[1:]), MOST_PADDING)
+
+
+def _tpu_drawback(_: _Settings, *arrays: Any) -> str | None:
+    widens = any(getattr(weight, "dtype", None) == jnp.float16 for weight in arrays[3:])
+    return "the kernel would copy every float16 expert to float32" if widens else None
+
+
+_IMPLEMENTATIONS: Implementations[_Settings, Array, Array, Array, Weight, Weight, Array] = [
+    Kernel(
+        HOPPER,
+        _gpu,
+        lambda _, *arrays: gpu_limit(*arrays[3:]),
+        largest=functools.partial(_largest, "gpu"),
+    ),
+    Kernel(
+        TPU,
+        _tpu,
+        lambda _, *arrays: tpu_limit(*arrays[3:]),
+        drawback=_tpu_drawback,
+        largest=functools.partial(_largest, "tpu"),
+    ),
+    Plain(_xla),
+]

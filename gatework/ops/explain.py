@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import core
 
 from gatework import tables
-from gatework.ops.backends import choices_by_label
+from gatework.ops.dispatch import choices_by_label
 
 
 class OpCall(NamedTuple):
@@ -43,7 +43,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         )
         fn(*args, **kwargs)
 
-    return Explanation(_calls(jax.make_jaxpr(call)(arrays).jaxpr))
+    with jax.disable_jit(False):  # a call is known by the name of its jit
+        return Explanation(_calls(jax.make_jaxpr(call)(arrays).jaxpr))
 
 
 def _calls(jaxpr: core.Jaxpr) -> Iterator[OpCall]:

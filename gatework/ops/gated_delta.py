@@ -1,6 +1,5 @@
 """The gated delta rule: argument checks, masks and segments, and the choice of kernel."""
 
-import functools
 import math
 from typing import Any, Literal, NamedTuple
 
@@ -10,14 +9,25 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from gatework.ops import checks, delta_rule
-from gatework.ops.backends import Backend, dispatch, kernels, with_gradient_of
+from gatework.ops.backends import HOPPER, TPU, Backend, kernels
+from gatework.ops.dispatch import (
+    TOO_MANY_ELEMENTS,
+    Implementations,
+    Kernel,
+    Plain,
+    dispatch,
+    with_gradient_of,
+)
+from gatework.pallas_kernels.arrays import round_up
 
 type HeadOrder = Literal["grouped", "tiled"]
+_Arrays = tuple[Array, Array, Array, Array, Array, Array]  # q, k, v, g, beta and the state
 
 # exp of this is 0 in float32: the strongest decay, and a restart, with no infinity to subtract.
 _FORGET = -105.0
 _KERNEL_CHUNK, _TENSOR_CORE_SIZE, _KERNEL_KEY_SIZE = 64, 128, 256
 _TPU_CHUNK = 128
+_RECURRENT_TILE = 8, 32  # keys and values: the token-by-token kernel pads a state to these
 
 
 class _Settings(NamedTuple):
@@ -97,19 +107,7 @@ def gated_delta_step(
     op = "gated_delta_step"
     batch, arrays = _checked(op, (q, k, v, g, beta, state), has_time=False)
     settings, arrays = _with_settings(op, arrays, scale, head_order)
-    limit = functools.partial(_limit, arrays[1])
-    results = dispatch(
-        op,
-        backend,
-        arrays,
-        settings,
-        xla=_step_xla,
-        gpu=_step_gpu,
-        limit=limit,
-        tpu=_step_tpu,
-        tpu_limit=limit,
-    )
-    return _unflatten(results, batch)
+    return _unflatten(dispatch(op, _STEP, backend, settings, *arrays), batch)
 
 
 def _run(
@@ -136,31 +134,10 @@ def _run(
 
     mask = per_token("mask", marks[0], checks.booleans)
     segment_ids = per_token("segment_ids", marks[1], checks.integers)
-    drawback = None
-    if chunk_size != _KERNEL_CHUNK:
-        drawback = f"the tensor-core kernel works in chunks of {_KERNEL_CHUNK}"
-
-    def tpu_limit() -> str | None:
-        if chunk_size > _TPU_CHUNK:
-            return f"the kernel holds chunks of up to {_TPU_CHUNK} tokens"
-        return _limit(arrays[1])
-
-    results = dispatch(
-        op,
-        backend,
-        (*arrays, mask, segment_ids),
-        settings,
-        xla=_sequence_xla,
-        gpu=_sequence_gpu,
-        limit=lambda: _limit(arrays[1]),
-        drawback=drawback,
-        tpu=_sequence_tpu,
-        tpu_limit=tpu_limit,
-    )
-    return _unflatten(results, batch)
+    return _unflatten(dispatch(op, _SEQUENCE, backend, settings, *arrays, mask, segment_ids), batch)
 
 
-def _checked(op: str, arguments: tuple[Any, ...], has_time: bool) -> tuple[Any, tuple[Array, ...]]:
+def _checked(op: str, arguments: tuple[Any, ...], has_time: bool) -> tuple[Any, _Arrays]:
     """The batch shape, and q, k, v, g, beta and the state with that as one axis."""
     rank, axes = (3, "B, T") if has_time else (2, "B")
     q, k, v = (checks.floats(op, name, x, rank) for name, x in zip("qkv", arguments, strict=False))
@@ -185,12 +162,15 @@ def _checked(op: str, arguments: tuple[Any, ...], has_time: bool) -> tuple[Any, 
         checks.shape(op, state_name, state, (*batch, *state_shape), "[B, Hv, K, V]")
     arrays = q, k, v, *(x.astype(jnp.float32) for x in (g, beta, state))
     axis = len(batch)
-    return batch, tuple(x.reshape(math.prod(x.shape[:axis]), *x.shape[axis:]) for x in arrays)
+    q, k, v, g, beta, state = (
+        x.reshape(math.prod(x.shape[:axis]), *x.shape[axis:]) for x in arrays
+    )
+    return batch, (q, k, v, g, beta, state)
 
 
 def _with_settings(
-    op: str, arrays: tuple[Array, ...], scale: Any, head_order: HeadOrder
-) -> tuple[_Settings, tuple[Array, ...]]:
+    op: str, arrays: _Arrays, scale: Any, head_order: HeadOrder
+) -> tuple[_Settings, _Arrays]:
     checks.one_of(op, "head_order", head_order, ("grouped", "tiled"))
     q, key_size = arrays[0], arrays[0].shape[-1]
     if scale is None:
@@ -203,11 +183,6 @@ def _with_settings(
 
 def _unflatten(results: tuple[Array, ...], batch: tuple[int, ...]) -> Any:
     return tuple(x.reshape(*batch, *x.shape[1:]) for x in results)
-
-
-def _limit(k: Array) -> str | None:
-    fits = k.shape[-1] <= _KERNEL_KEY_SIZE
-    return None if fits else f"the kernels hold keys of size up to {_KERNEL_KEY_SIZE}"
 
 
 def _fold_marks(*arrays: Any) -> tuple[Array, ...]:
@@ -238,7 +213,9 @@ def _sequence_gpu(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
     q, k, v, *_ = arrays = _fold_marks(*arrays)
     # float16 has too little range for the gradient of a state.
     suits = v.dtype == jnp.bfloat16 and v.shape[-1] <= _TENSOR_CORE_SIZE and not settings.trace
-    if suits and _on_tensor_cores(settings, q, k, v):
+    # The backward kernels keep each chunk's state, as a trace does.
+    fits = _sequence_largest(settings._replace(trace=True), q, k, v) < TOO_MANY_ELEMENTS
+    if suits and fits and _on_tensor_cores(settings, q, k, v):
         return kernels("gpu", "delta_backward").differentiable(*settings[:2], *arrays)
     return _forward_gpu(settings, *arrays)
 
@@ -286,3 +263,47 @@ def _step_tpu(settings: _Settings, *arrays: Array) -> tuple[Array, Array]:
     q, k = (delta_rule.for_value_heads(x, heads, settings.tiled) for x in arrays[:2])
     q, k = (jnp.broadcast_to(x, (batch, *x.shape[1:])) for x in (q, k))
     return step(q, k, *arrays[2:], scale=settings.scale)
+
+
+def _limit(_: _Settings, q: Array, *rest: Array | None) -> str | None:
+    fits = q.shape[-1] <= _KERNEL_KEY_SIZE
+    return None if fits else f"the kernels hold keys of size up to {_KERNEL_KEY_SIZE}"
+
+
+def _tpu_limit(settings: _Settings, q: Array, *_: Array | None) -> str | None:
+    if settings.chunk_size > _TPU_CHUNK:
+        return f"the kernel holds chunks of up to {_TPU_CHUNK} tokens"
+    return _limit(settings, q)
+
+
+def _gpu_drawback(settings: _Settings, *_: Array | None) -> str | None:
+    suits = settings.chunk_size == _KERNEL_CHUNK
+    return None if suits else f"the tensor-core kernel works in chunks of {_KERNEL_CHUNK}"
+
+
+def _sequence_largest(settings: _Settings, q: Array, k: Array, v: Array, *_: Array | None) -> int:
+    """In the tensor cores' tiles, which are the largest that a kernel pads to."""
+    batch, length, heads = v.shape[:3]
+    key_size, value_size = (round_up(x.shape[-1], _KERNEL_CHUNK) for x in (k, v))
+    tokens = round_up(length, settings.chunk_size)
+    states = tokens // settings.chunk_size if settings.trace else 1
+    for_a_token = max(key_size, value_size, 2 * _KERNEL_CHUNK)  # the last is a chunk's two matrices
+    return batch * heads * max(tokens * for_a_token, states * key_size * value_size)
+
+
+def _step_largest(_: _Settings, *arrays: Array) -> int:
+    batch, heads, *sizes = arrays[5].shape
+    return batch * heads * math.prod(map(round_up, sizes, _RECURRENT_TILE))
+
+
+_SEQUENCE: Implementations[_Settings, *_Arrays, Array | None, Array | None, tuple[Array, ...]] = [
+    Kernel(HOPPER, _sequence_gpu, _limit, drawback=_gpu_drawback, largest=_sequence_largest),
+    # The grid has an axis for the batch, and no block's size depends on it.
+    Kernel(TPU, _sequence_tpu, _tpu_limit, largest=_sequence_largest, invariant=True),
+    Plain(_sequence_xla),
+]
+_STEP: Implementations[_Settings, *_Arrays, tuple[Array, Array]] = [
+    Kernel(HOPPER, _step_gpu, _limit, largest=_step_largest),
+    Kernel(TPU, _step_tpu, _limit),
+    Plain(_step_xla),
+]

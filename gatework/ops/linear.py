@@ -13,10 +13,14 @@ from jaxtyping import Array, ArrayLike, DTypeLike, Float
 from gatework.formats import Quantized
 from gatework.formats.packing import PLANAR_BITS
 from gatework.ops import checks
-from gatework.ops.backends import Backend, dispatch, kernels, unless_plain, with_gradient_of
+from gatework.ops.backends import HOPPER, TPU, Backend, kernels, unless_plain
+from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 from gatework.ops.row_sums import Weight, multiply_and_sum
+from gatework.pallas_kernels.arrays import round_up
 
-_TPU_WIDTH = 2**15
+_TPU_COLUMNS = 2**15
+# The kernels pad no axis of x or of the result beyond a multiple of this many elements.
+MOST_PADDING = 256
 
 
 def linear(
@@ -35,17 +39,7 @@ def linear(
     dtype = jnp.dtype(x.dtype if out_dtype is None else out_dtype)
     if dtype not in checks.FLOATS:
         raise TypeError(f"linear: out_dtype={dtype} must be float32, bfloat16 or float16.")
-    return dispatch(
-        "linear",
-        backend,
-        (x, weight),
-        dtype,
-        xla=product,
-        gpu=_gpu,
-        limit=functools.partial(gpu_limit, weight),
-        tpu=_tpu,
-        tpu_limit=functools.partial(tpu_limit, weight),
-    )
+    return dispatch("linear", _IMPLEMENTATIONS, backend, dtype, x, weight)
 
 
 def backend_for(backend: Backend, *weights: Weight) -> Backend:
@@ -66,8 +60,8 @@ def gpu_limit(*weights: Weight) -> str | None:
 
 
 def tpu_limit(*weights: Weight) -> str | None:
-    if any(weight.shape[-1] > _TPU_WIDTH for weight in weights):
-        return f"the kernel holds rows of up to {_TPU_WIDTH} columns"
+    if any(weight.shape[-1] > _TPU_COLUMNS for weight in weights):
+        return f"the kernel holds rows of up to {_TPU_COLUMNS} columns"
     return gpu_limit(*weights)
 
 
@@ -80,12 +74,22 @@ def product(
     return _dot(x, weight, dtype if direct else jnp.float32).astype(dtype)
 
 
-def _kernel(backend: str, dtype: DTypeLike, x: Array, weight: Quantized) -> Array:
+def _kernel(backend: str, dtype: DTypeLike, x: Array, weight: Weight) -> Array:
     out = kernels(backend, "products").linear(x.reshape(-1, x.shape[-1]), weight, dtype=dtype)
     return out.reshape(*x.shape[:-1], -1)
 
 
+def _largest(_: DTypeLike, x: Array, weight: Weight) -> int:
+    rows, columns = math.prod(x.shape[:-1]), max(weight.shape)
+    return round_up(rows, MOST_PADDING) * round_up(columns, MOST_PADDING)
+
+
 _gpu, _tpu = (with_gradient_of(product)(functools.partial(_kernel, b)) for b in ("gpu", "tpu"))
+_IMPLEMENTATIONS: Implementations[DTypeLike, Array, Weight, Array] = [
+    Kernel(HOPPER, _gpu, lambda _, x, weight: gpu_limit(weight), largest=_largest),
+    Kernel(TPU, _tpu, lambda _, x, weight: tpu_limit(weight), largest=_largest),
+    Plain(product),
+]
 
 
 def _dot(x: Array, weight: Weight, result: DTypeLike = jnp.float32) -> Array:

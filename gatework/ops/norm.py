@@ -1,10 +1,12 @@
 """Root-mean-square normalisation."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 
+@jax.named_scope("rms_norm")
 def rms_norm(x: Float[Array, "*batch size"], eps: float) -> Float[Array, "*batch size"]:
     """x over its root mean square, in float32."""
     x = x.astype(jnp.float32)

@@ -9,13 +9,15 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int32
 
 from gatework.ops import checks
-from gatework.ops.backends import Backend, Form, dispatch, kernels
-from gatework.pallas_kernels.arrays import INT_MIN, ordered_bits
+from gatework.ops.backends import HOPPER, TPU, Backend, kernels
+from gatework.ops.dispatch import Form, Implementations, Kernel, Plain, dispatch
+from gatework.pallas_kernels.arrays import INT_MIN, ordered_bits, round_up
 from gatework.pallas_kernels.varying import varying_like
 
 _SIGMOID_CLAMP = 80.0
 _SMALLEST_SUM = 2.0**-14
 _KERNEL_EXPERTS, _KERNEL_K = 512, 16
+_WARP_LANES = 32
 
 
 class Routing(NamedTuple):
@@ -70,26 +72,11 @@ def route(
         checks.shape("route", name, array, (experts,), "[experts]")
         return array.astype(jnp.float32)
 
-    def limit() -> str | None:
-        if experts > _KERNEL_EXPERTS or k > _KERNEL_K:
-            return f"the kernel covers {_KERNEL_EXPERTS} experts and k up to {_KERNEL_K}"
-        return None
-
     divisor = (_SMALLEST_SUM, 0.0) if eps is None else (0.0, float(eps))
     static = isinstance(scale, numbers.Real)
     settings = _Settings(k, score, divisor if normalize else None, float(scale) if static else 1.0)
     arrays = logits, per_expert("bias", bias), per_expert("expert_scale", expert_scale)
-    indices, weights = dispatch(
-        "route",
-        backend,
-        arrays,
-        settings,
-        xla=_xla,
-        gpu=_gpu,
-        limit=limit,
-        tpu=_tpu,
-        tpu_limit=limit,
-    )
+    indices, weights = dispatch("route", _IMPLEMENTATIONS, backend, settings, *arrays)
     return Routing(indices, weights if static else weights * jnp.float32(scale))
 
 
@@ -150,4 +137,21 @@ def _backward(settings: _Settings, saved: Any, cotangents: Any) -> Any:
     return to_logits, None, to_gains
 
 
-_gpu, _tpu = _on("gpu"), _on("tpu")
+def _limit(settings: _Settings, logits: Array, *_: Array | None) -> str | None:
+    if logits.shape[-1] > _KERNEL_EXPERTS or settings.k > _KERNEL_K:
+        return f"the kernel covers {_KERNEL_EXPERTS} experts and k up to {_KERNEL_K}"
+    return None
+
+
+def _padded_size(_: _Settings, logits: Array, *rest: Array | None) -> int:
+    return logits.size // logits.shape[-1] * round_up(logits.shape[-1], _WARP_LANES)
+
+
+_IMPLEMENTATIONS: Implementations[
+    _Settings, Array, Array | None, Array | None, tuple[Array, Array]
+] = [
+    Kernel(HOPPER, _on("gpu"), _limit, largest=_padded_size),
+    # Each token has a lane of a block of fixed size, and no sum crosses lanes.
+    Kernel(TPU, _on("tpu"), _limit, invariant=True),
+    Plain(_xla),
+]

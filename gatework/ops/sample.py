@@ -11,13 +11,15 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, Int32, PRNGKeyArray
 
 from gatework.ops import checks
-from gatework.ops.backends import Backend, dispatch, kernels
-from gatework.pallas_kernels.arrays import in_sorting_order
+from gatework.ops.backends import HOPPER, TPU, Backend, kernels
+from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch
+from gatework.pallas_kernels.arrays import in_sorting_order, round_up
 from gatework.pallas_kernels.varying import varying_like
 
 type PerRow = float | Float[ArrayLike, "*#batch"]
 
 _KERNEL_VOCABULARY = 2**18
+_TILE_TOKENS = 1024  # a TPU pads rows to this, and a GPU to a divisor of it
 # Targets shrink by a few ulps, so a mass that reaches one exactly still does after rounding.
 _SLACK = 1 - 2.0**-21
 
@@ -134,28 +136,12 @@ def _choose(
             array = jnp.maximum(array, np.finfo(np.float32).tiny)  # 1e-50 is valid, but casts to 0
         per_row.append(lax.stop_gradient(array))
 
-    def limit() -> str | None:
-        fits = vocabulary <= _KERNEL_VOCABULARY
-        return None if fits else f"the kernel holds rows of up to {_KERNEL_VOCABULARY} tokens"
-
     if not jax.export.is_symbolic_dim(vocabulary) and top_k >= vocabulary:
         top_k = 0
     settings = _Settings(top_k, not _is_all(values[2], 1), _is_all(values[1], 0))
-    arrays = lax.stop_gradient(logits), labels, *per_row
-    drawback = "temperature 0 needs only an argmax" if settings.greedy else None
-    return dispatch(
-        op,
-        backend,
-        arrays,
-        settings,
-        xla=_xla,
-        gpu=_gpu,
-        limit=limit,
-        drawback=drawback,
-        tpu=_tpu,
-        tpu_limit=limit,
-        tpu_drawback=drawback,
-    )
+    uniform, temperature, top_p, min_p = per_row
+    arrays = lax.stop_gradient(logits), labels, uniform, temperature, top_p, min_p
+    return dispatch(op, _IMPLEMENTATIONS, backend, settings, *arrays)
 
 
 def _in_range(values: tuple[Array, ...]) -> Array:
@@ -216,4 +202,25 @@ def _kernel(
     return varying_like(tokens.reshape(batch), logits)
 
 
+def _limit(_: _Settings, logits: Array, *rest: Array | None) -> str | None:
+    fits = logits.shape[-1] <= _KERNEL_VOCABULARY
+    return None if fits else f"the kernel holds rows of up to {_KERNEL_VOCABULARY} tokens"
+
+
+def _drawback(settings: _Settings, *_: Array | None) -> str | None:
+    return "temperature 0 needs only an argmax" if settings.greedy else None
+
+
+def _padded_size(_: _Settings, logits: Array, *rest: Array | None) -> int:
+    return logits.size // logits.shape[-1] * round_up(logits.shape[-1], _TILE_TOKENS)
+
+
 _gpu, _tpu = functools.partial(_kernel, "gpu"), functools.partial(_kernel, "tpu")
+_IMPLEMENTATIONS: Implementations[
+    _Settings, Array, Array | None, Array, Array, Array, Array, Array
+] = [
+    # Each row has a cluster of its own, whose shape follows the vocabulary and top_k alone.
+    Kernel(HOPPER, _gpu, _limit, drawback=_drawback, largest=_padded_size, invariant=True),
+    Kernel(TPU, _tpu, _limit, drawback=_drawback, largest=_padded_size),
+    Plain(_xla),
+]

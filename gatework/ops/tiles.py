@@ -32,15 +32,18 @@ def worth_sorting(chosen: Chosen, count: int) -> bool:
 
 def for_kernel(backend: str, chosen: Chosen, dtype: DTypeLike, *weights: Weight) -> Tiles:
     """Tiles that a backend's grouped product takes with each of these stacks of experts."""
-    count = weights[0].shape[0]
+    tile_rows, most_tiles = kernel_tiling(backend, chosen.size, dtype, *weights)
+    return by_expert(chosen, weights[0].shape[0], most_tiles, tile_rows)
+
+
+def kernel_tiling(backend: str, pairs: int, dtype: DTypeLike, *weights: Weight) -> tuple[int, int]:
     if backend == "tpu":
         sizes = kernels("tpu", "products")
         largest = sizes.most_rows(max(weight.shape[-1] for weight in weights), dtype)
     else:
         sizes = kernels("gpu", "product_tiling")
         largest = min(sizes.most_rows(dtype, weight) for weight in weights)
-    tile_rows, most_tiles = tiling(chosen.size, count, sizes.FEWEST_ROWS, largest)
-    return by_expert(chosen, count, most_tiles, tile_rows)
+    return tiling(pairs, weights[0].shape[0], sizes.FEWEST_ROWS, largest)
 
 
 def tiling(pairs: int, count: int, smallest: int, largest: int) -> tuple[int, int]:

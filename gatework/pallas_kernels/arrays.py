@@ -7,6 +7,10 @@ from jaxtyping import Array, Float, Int32
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 
 
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
 def pad_last(x: Array, *multiples: int, value: float = 0) -> Array:
     """Pads the last axes, each to a multiple of its number."""
     sizes = x.shape[-len(multiples) :]

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax._src import config as jax_config
 
+from gatework import internals
 from gatework.pallas_kernels.varying import varying_like
 
 type Launch = Callable[..., Any]
@@ -36,7 +36,7 @@ def _launch(function: Launch, by_row: int, arrays: Any) -> Any:
     @jax.custom_batching.custom_vmap
     def call(*arrays: Any) -> Any:
         # Mosaic takes no 64-bit index, and JAX's own kernels do not pass shard_map's checks.
-        with jax.enable_x64(False), jax_config._check_vma(False):
+        with jax.enable_x64(False), internals.without_shard_map_checks():
             results = jax.jit(function)(*arrays)
         return varying_like(results, arrays)
 

@@ -111,8 +111,11 @@ def test_a_small_decay_after_large_ones_keeps_its_digits(backend):
 
 def test_no_tokens_leave_the_state():
     sizes = (1, 0, 1, 1, 4, 4)
-    out, state = ops.gated_delta(*inputs("float32", *sizes), initial_state=random_state(*sizes))
-    assert out.shape == (1, 0, 1, 4)
+    arrays, start = inputs("float32", *sizes), random_state(*sizes)
+    with jax.disable_jit():
+        states, new_values, _ = ops.gated_delta_chunks(*arrays, initial_state=start)
+    out, state = ops.gated_delta(*arrays, initial_state=start)
+    assert out.shape == new_values.shape == (1, 0, 1, 4) and states.shape == (1, 0, 1, 4, 4)
     np.testing.assert_array_equal(state, random_state(*sizes))
 
 

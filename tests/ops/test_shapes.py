@@ -182,3 +182,11 @@ def test_any_shape_matches_float64(op, backend_name, seed):
 @pytest.mark.parametrize("op", OPS)
 def test_an_empty_batch_gives_empty_results(op):
     assert_correct("auto", *case(op, 0, empty=True))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("op", OPS)
+def test_ops_run_with_jit_disabled(op):
+    call, arrays, check = case(op, 0)
+    with jax.disable_jit():
+        check(jax.device_get(call(*arrays, backend="auto")))

@@ -18,6 +18,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, DTypeLike, Float, UInt16
 
+from gatework import internals
 from gatework.formats.packing import TILE_WORDS
 from gatework.formats.quantized import Q8_0_ZERO
 from gatework.pallas_kernels.gpu.hardware import interpreting
@@ -95,7 +96,7 @@ def plus_power(
     )
     def each_register(_: Any, words: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         registers = np.vectorize(converted, otypes=[object])(words.registers)
-        return mgpu.FragmentedArray(_registers=registers, _layout=words.layout, _is_signed=None)
+        return internals.from_registers(registers, words.layout)
 
     return each_register(words), power
 

@@ -8,18 +8,18 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax._src import config as jax_config
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
+
+from gatework import internals
 
 type Ref = Any
 
 
 def interpreting() -> bool:
     """Whether kernels traced now will run under `force_gpu_interpret_mode`."""
-    params = jax_config.pallas_tpu_interpret_mode_context_manager.value
-    return isinstance(params, plgpu.InterpretGPUParams)
+    return isinstance(internals.interpreter_parameters(), plgpu.InterpretGPUParams)
 
 
 def load_as(ref: Ref, shape: tuple[int, ...], layout: Any) -> Array:

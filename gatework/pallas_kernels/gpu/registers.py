@@ -5,10 +5,10 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, DTypeLike, Int32
 
+from gatework import internals
 from gatework.pallas_kernels.gpu.hardware import Ref
 
 type Layout = Any
@@ -32,8 +32,7 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike, within: int = 0) -> Ref:
 
 def tiled(tiles: tuple[tuple[int, ...], ...], warps: int, lanes: tuple[int, ...]) -> Layout:
     """A layout whose tiles may have axes of size 1, which Mosaic wants taken out."""
-    loose = mgpu.TiledLayout(plgpu.Tiling(tiles), (warps,), lanes, -1, _check_canonical=False)
-    tidy = loose.canonicalize()
+    tidy = internals.canonical_layout(tiles, warps, lanes)
     return plgpu.Layout.TILED(tidy.tiling, tidy.warp_dims, tidy.lane_dims, tidy.vector_dim)
 
 

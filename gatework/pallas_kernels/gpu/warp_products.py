@@ -15,6 +15,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, BFloat16, Float32
 
+from gatework import internals
 from gatework.pallas_kernels.gpu.registers import LANES, Layout
 
 _QUAD = 4
@@ -68,7 +69,7 @@ def _array(values: list[ir.Value], shape: tuple[int, ...], layout: Layout) -> mg
     for index, value in enumerate(values):
         registers[index] = vector.broadcast(own.registers_element_type(value.type), value)
     registers = registers.reshape(own.registers_shape(shape))
-    return mgpu.FragmentedArray(_registers=registers, _layout=own, _is_signed=None)
+    return internals.from_registers(registers, own)
 
 
 def _dots(rows: list[_Pairs], starts: list[ir.Value], x: _Pairs, tiles: int) -> list[ir.Value]:

@@ -1,0 +1,223 @@
+"""An op is an ordered list of implementations. `dispatch` runs the first that fits."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+from jax import lax
+
+from gatework.ops import checks
+from gatework.ops.backends import (
+    ANY_DEVICE,
+    BACKENDS,
+    TPU,
+    Backend,
+    Devices,
+    check_runnable,
+    portable,
+)
+from gatework.pallas_kernels.varying import varying_like
+
+type Form = Callable[..., Any]
+
+# Kernels compute offsets in int32.
+TOO_MANY_ELEMENTS = 2**31
+
+
+class Implementation[Settings, *Arrays, Result](Protocol):
+    """One way to run an op. Each method takes the op's hashable settings, then its arrays."""
+
+    @property
+    def name(self) -> str:
+        """What `explain` calls it."""
+
+    @property
+    def devices(self) -> Devices: ...
+
+    @property
+    def invariant(self) -> bool:
+        """Whether a row's result has the same bits in any batch."""
+
+    def limit(self, settings: Settings, /, *arrays: *Arrays) -> str | None:
+        """Why it cannot take these arguments, or None if it can."""
+
+    def drawback(self, settings: Settings, /, *arrays: *Arrays) -> str | None:
+        """Why a later implementation is better for arguments that this one can take."""
+
+    def run(self, settings: Settings, /, *arrays: *Arrays) -> Result: ...
+
+
+type Implementations[Settings, *Arrays, Result] = Sequence[
+    Implementation[Settings, *Arrays, Result]
+]
+
+
+def _no_reason(*_: object) -> None:
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Plain[Settings, *Arrays, Result]:
+    """The form in plain JAX, which takes anything anywhere. It ends every list."""
+
+    run: Callable[[Settings, *Arrays], Result]
+    invariant: bool = False  # XLA chooses its order of sums by the shape
+    name, devices = "xla", ANY_DEVICE
+    limit = drawback = staticmethod(_no_reason)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel[Settings, *Arrays, Result]:
+    """A form for some devices, which needs concrete sizes and 32-bit offsets.
+
+    Attributes:
+        own_limit: why it cannot take these arguments, apart from the limits of every kernel.
+        largest: the elements in the largest array that it makes, be that a result, a padded copy
+            or an intermediate. It can be left out if none is larger than an argument.
+        library: its name, if it is not one of our Pallas kernels.
+    """
+
+    devices: Devices
+    run: Callable[[Settings, *Arrays], Result]
+    own_limit: Callable[[Settings, *Arrays], str | None] = _no_reason
+    _: dataclasses.KW_ONLY
+    drawback: Callable[[Settings, *Arrays], str | None] = _no_reason
+    largest: Callable[[Settings, *Arrays], int] = lambda *_: 0
+    invariant: bool = False
+    library: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.library or self.devices.backend
+
+    def limit(self, settings: Settings, /, *arrays: *Arrays) -> str | None:
+        types = [jax.typeof(array) for array in jax.tree.leaves(arrays)]
+        sizes = [size for array in types for size in array.shape]
+        if portable.value or any(map(jax.export.is_symbolic_dim, sizes)):
+            return "shapeless and exported graphs cannot hold a kernel"
+        if 0 in sizes:
+            return "an argument is empty"
+        too_large = "has 2**31 elements or more, past 32-bit offsets; split the batch"
+        if any(array.size >= TOO_MANY_ELEMENTS for array in types):
+            return f"an argument {too_large}"
+        if reason := self.own_limit(settings, *arrays):
+            return reason
+        if self.largest(settings, *arrays) >= TOO_MANY_ELEMENTS:
+            return f"a result or an intermediate {too_large}"
+        return None
+
+
+class Choice(NamedTuple):
+    op: str
+    backend: str
+    reason: str
+
+    @property
+    def label(self) -> str:
+        """The call's name in a jaxpr and a profile; alike in every process, for the disk cache."""
+        return f"{self.op}.{self.backend}.{zlib.crc32(self.reason.encode()):08x}"
+
+
+choices_by_label: dict[str, Choice] = {}
+
+
+def dispatch[Settings: Hashable, *Arrays, Result](
+    op: str,
+    implementations: Implementations[Settings, *Arrays, Result],
+    backend: Backend,
+    settings: Settings,
+    *arrays: *Arrays,
+) -> Result:
+    """Runs the first implementation that fits. The last must be a `Plain`.
+
+    "auto" takes one for the default device that has no limit and no drawback. A named backend
+    takes only its own: it accepts a drawback if it must, and raises if each has a limit.
+    """
+    checks.one_of(op, "backend", backend, BACKENDS)
+    if backend != "auto":
+        own = [each for each in implementations if each.devices.backend == backend]
+        limits = [each.limit(settings, *arrays) for each in own]
+        able = [each for each, limit in zip(own, limits, strict=True) if not limit]
+        if not able:
+            reason = _joined(limits) or f"it has no {backend.upper()} kernel"
+            raise ValueError(f"{op} cannot use backend={backend!r}: {reason}. Use 'auto' or 'xla'.")
+        chosen = min(able, key=lambda each: bool(each.drawback(settings, *arrays)))
+        check_runnable(op, backend, arrays)
+        return _labelled(Choice(op, chosen.name, "requested"), chosen.run, settings)(*arrays)
+
+    *kernels, plain = implementations
+    reasons = []
+    for kernel in kernels:
+        if kernel.devices.why_absent():
+            continue
+        if obstacle := kernel.limit(settings, *arrays) or kernel.drawback(settings, *arrays):
+            reasons.append(obstacle)
+            continue
+        suits = f"{kernel.devices.description}, and the shapes and dtypes suit"
+        form = _by_platform(kernel.devices.platform, kernel.run, plain.run)
+        return _labelled(Choice(op, kernel.name, suits), form, settings)(*arrays)
+    reason = _joined(reasons) or _why_none_is_here([kernel.devices for kernel in kernels])
+    return _labelled(Choice(op, plain.name, reason), plain.run, settings)(*arrays)
+
+
+def _joined(reasons: Iterable[str | None]) -> str:
+    return "; ".join(dict.fromkeys(filter(None, reasons)))
+
+
+def _why_none_is_here(wanted: Sequence[Devices]) -> str:
+    if not TPU.why_absent():
+        return "it has no TPU kernel"
+    reasons = (devices.why_absent() for devices in wanted if devices.backend == "gpu")
+    return _joined(reasons) or "it has no GPU kernel"
+
+
+@functools.cache
+def _by_platform(platform: str, kernel: Form, plain: Form) -> Form:
+    """Arrays can sit on the CPU of a machine whose default device is an accelerator."""
+
+    def form(settings: Hashable, *arrays: Any) -> Any:
+        forms = {platform: kernel, "default": plain}
+        return lax.platform_dependent(
+            *arrays, **{name: functools.partial(form, settings) for name, form in forms.items()}
+        )
+
+    return form
+
+
+@functools.lru_cache(maxsize=1024)
+def _labelled(choice: Choice, form: Form, settings: Hashable) -> Form:
+    """Under its own jit a call is lowered once for each shape, and `explain` can find it."""
+
+    def call(*arrays: Any) -> Any:
+        # Under shard_map all arguments then vary alike, so a loop's carry keeps its type.
+        return form(settings, *varying_like(arrays, arrays))
+
+    call.__name__ = choice.label
+    choices_by_label[choice.label] = choice
+    return jax.jit(call)
+
+
+def with_gradient_of(reference: Form) -> Callable[[Form], Form]:
+    """Gives a kernel the reverse-mode derivative of its plain JAX form."""
+
+    def typed(form: Form, settings: Any, *arrays: Any) -> Any:
+        return varying_like(form(settings, *arrays), arrays)
+
+    def decorate(kernel: Form) -> Form:
+        def primal(settings: Any, *arrays: Any) -> Any:
+            return typed(kernel, settings, *arrays)
+
+        def forward(settings: Any, *arrays: Any) -> Any:
+            return primal(settings, *arrays), arrays
+
+        def backward(settings: Any, arrays: tuple[Any, ...], cotangent: Any) -> Any:
+            return jax.vjp(functools.partial(typed, reference, settings), *arrays)[1](cotangent)
+
+        differentiable = jax.custom_vjp(primal, nondiff_argnums=(0,))
+        differentiable.defvjp(forward, backward)
+        return differentiable
+
+    return decorate
