@@ -167,6 +167,7 @@ def test_tiny_presets_build_and_follow_their_seed():
         (lambda m: m([1, 2]), r"shape \(2,\); expected \[B, T\]"),
         (lambda m: m([[1.0]]), "tokens has dtype float"),
         (lambda m: m([[67]]), "tokens=67 must be an id from 0 to 66"),
+        (lambda m: m({"input_ids": [[1]]}), "a mapping.*input_ids"),
         (lambda m: m([[-1]]), "tokens=-1"),
         (lambda m: m([[1, 2]], mask=[[True]]), "mask has shape"),
         (lambda m: m([[1] * 4097]), "4097 tokens is past the model's context of 4096"),
