@@ -2,6 +2,9 @@
 
 import functools
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import gguf
@@ -17,6 +20,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/expected.npz"))
 CONVERTED = FIXTURES / "converted"
 CONVERTED_NAMES = sorted(path.name for path in CONVERTED.iterdir())
+APPLE_DOUBLE = b"\x00\x05\x16\x07\x00\x02\x00\x00Mac OS X"  # how a "._" file starts
 
 
 @functools.cache
@@ -72,6 +76,20 @@ def assert_same_bits(actual, reference):
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(reference), strict=True):
         a, b = np.asarray(a), np.asarray(b)
         assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
+
+
+def peak_growth(path, **options):
+    """The bytes by which a load raises the peak memory of a process that has loaded before."""
+    script = f"""
+import gatework as gw
+peak = lambda: 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+gw.load({str(CONVERTED / "llama")!r}, **{options})
+before = peak()
+gw.load({str(path)!r}, **{options})
+print(peak() - before)
+"""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    return int(subprocess.check_output([sys.executable, "-c", script], env=environment))
 
 
 def quick_for(names, *quick):

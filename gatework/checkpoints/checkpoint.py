@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from gatework.checkpoints.slabs import Slabs
 from gatework.formats import Quantized
 from gatework.formats.quantized import Q8_0_BYTES, Q8_0_GROUP
 from gatework.formats.schemes import Scheme
@@ -14,7 +15,7 @@ from gatework.layers import Decoder
 
 type Shape = tuple[int, ...]
 type Part = np.ndarray | Packed
-type Stored = Part | tuple[Part, ...]
+type Stored = Part | tuple[Part, ...] | Slabs
 # Before a long download, refuses the arguments of `load` that do not suit a blank model. If it is
 # told that the stored weights are dense, it also refuses a model that is too large.
 type Check = Callable[[Decoder, bool], None]

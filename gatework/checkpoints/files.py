@@ -8,6 +8,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 _POINTER = b"version https://git-lfs"
+_CONFIG = "config: "  # how the errors of `models` start
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -20,10 +21,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return entries
 
 
-def damaged(path: Path, fault: str) -> ValueError:
+def is_pointer(path: Path) -> bool:
     with path.open("rb") as file:
-        if file.read(len(_POINTER)) == _POINTER:
-            return ValueError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
+        return file.read(len(_POINTER)) == _POINTER
+
+
+def damaged(path: Path, fault: str) -> ValueError:
+    if is_pointer(path):
+        return ValueError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
     return ValueError(f"{path} {fault}. If it was cut short, copy or download it again.")
 
 
@@ -37,9 +42,44 @@ def blaming(path: Path) -> Iterator[None]:
         raise ValueError(f"{path} is damaged ({type(error).__name__}: {error!s:.300}).") from error
 
 
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """An error about a config's entry names the file that holds it."""
+    try:
+        yield
+    except ValueError as error:
+        if not str(error).startswith(_CONFIG):
+            raise
+        raise ValueError(f"{path}: {str(error).removeprefix(_CONFIG)}") from None
+
+
+@contextlib.contextmanager
+def escaping() -> Iterator[None]:
+    """Errors quote strings from files, which must not reach a terminal as control characters."""
+    try:
+        yield
+    except Exception as error:
+        for each in _chain(error):
+            each.args = tuple(_escaped(x) if isinstance(x, str) else x for x in each.args)
+        raise
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    """The error, and those that a traceback would print before it."""
+    chain = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
+
+
+def _escaped(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def warn(message: str) -> None:
     """The warning points at the caller of `load`, however deep it arose."""
-    warnings.warn(message, skip_file_prefixes=(str(Path(__file__).parent),))
+    warnings.warn(_escaped(message), skip_file_prefixes=(str(Path(__file__).parent),))
 
 
 def check_present(path: Path) -> None:

@@ -8,15 +8,13 @@ import jax
 import numpy as np
 from flax import nnx
 
-from gatework.checkpoints.checkpoint import Packed, Part, Shape, Stored, packed_bytes
+from gatework.checkpoints import slabs
+from gatework.checkpoints.checkpoint import Packed, Part, Stored, packed_bytes
 from gatework.checkpoints.files import warn
 from gatework.checkpoints.matching import Match, Tensor
 from gatework.layers.norm import RMSNorm
 from gatework.layers.weights import named_modules
 from gatework.transforms.schemes import matrices
-
-# XLA on a CPU adopts a host buffer with this alignment, where it would copy any other.
-_ALIGNMENT = 64
 
 
 class Weights:
@@ -45,7 +43,7 @@ class Weights:
 
     def read(self, dtype: np.dtype | None) -> Iterator[tuple[str, Stored]]:
         for path, match in self.matches.items():
-            value: Any = _joined(match, dtype)
+            value: Any = _table(path, match) or _joined(match, dtype)
             yield path, value - self.offsets[path] if path in self.offsets else value
 
     def packed_bytes(self) -> dict[str, int]:
@@ -54,6 +52,16 @@ class Weights:
             for path, match in self.matches.items()
             if any(tensor.scheme for tensor in match.tensors)
         }
+
+
+def _table(path: str, match: Match) -> slabs.Slabs | None:
+    """An embedding or a head may be half of a model, so it is never whole in any other form."""
+    tensor = match.tensors[0]
+    whole = len(match.shape) == 2 and tensor.shape == match.shape
+    if path.startswith("layers.") or not (whole and tensor.read_rows):
+        return None
+    large = math.prod(match.shape) > slabs.SLAB_WEIGHTS
+    return slabs.Slabs(match.shape, tensor.read_rows) if large else None
 
 
 def _joined(match: Match, dtype: np.dtype | None) -> Stored:
@@ -66,16 +74,16 @@ def _joined(match: Match, dtype: np.dtype | None) -> Stored:
     for piece, tensor in zip(match.pieces, match.tensors, strict=True):
         arrays, structure = jax.tree.flatten(tensor.read())
         if not whole and tensor.scheme:
-            whole = [_empty((*match.shape[:-1], x.shape[-1]), x.dtype) for x in arrays]
+            whole = [slabs.empty((*match.shape[:-1], x.shape[-1]), x.dtype) for x in arrays]
         elif not whole:
-            whole = [_empty(match.shape, dtype)]
+            whole = [slabs.empty(match.shape, dtype)]
         for target, values in zip(whole, arrays, strict=True):
             target[piece.place] = values.reshape(target[piece.place].shape)
     return jax.tree.unflatten(structure, whole)
 
 
 def dequantized(tensor: Tensor) -> Tensor:
-    return tensor._replace(read=lambda: _dense(tensor.read()), scheme=None)
+    return tensor._replace(read=lambda: _dense(tensor.read()), scheme=None, read_rows=None)
 
 
 def warn_dequantized(source: str, what: Sequence[str]) -> None:
@@ -92,9 +100,3 @@ def _dense(part: Part) -> np.ndarray:
 
 def _is_mixed(match: Match) -> bool:
     return len({tensor.scheme and (tensor.scheme, tensor.dtype) for tensor in match.tensors}) > 1
-
-
-def _empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

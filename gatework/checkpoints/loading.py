@@ -8,17 +8,18 @@ import jax
 from jaxtyping import DTypeLike
 from tqdm.auto import tqdm
 
-from gatework.checkpoints import room, sources
-from gatework.checkpoints.checkpoint import Check, Checkpoint, Packed
+from gatework.checkpoints import adapters, files, room, sources
+from gatework.checkpoints.checkpoint import Check, Checkpoint, Packed, Part, Stored
 from gatework.checkpoints.gguf import reading as gguf
 from gatework.checkpoints.native import manifest
 from gatework.checkpoints.native import reading as native
 from gatework.checkpoints.safetensors import reading as safetensors
 from gatework.checkpoints.safetensors import shards
+from gatework.checkpoints.slabs import Slabs
 from gatework.formats import Precision
-from gatework.formats.schemes import scheme
+from gatework.formats.schemes import quantize_array, scheme
 from gatework.layers import Decoder
-from gatework.layers.weights import named_weights, parts_of
+from gatework.layers.weights import parts_of
 from gatework.ops import checks
 from gatework.ops.backends import BACKENDS, Backend
 from gatework.transforms.filling import Filling
@@ -51,7 +52,6 @@ def load(
     checks.one_of("load", "backend", backend, BACKENDS)
     if isinstance(quantize, str):
         scheme(quantize)
-    found = sources.locate(source, revision)
 
     def prepare(model: Decoder, dtype: DTypeLike | None) -> Filling:
         configure(model, precision, backend)
@@ -63,28 +63,51 @@ def load(
         if dense and found.on_hub:
             room.check(found.name, trial, {})
 
-    try:
-        checkpoint = _read(found, check)
-    except FileNotFoundError as error:
-        if found.unreachable:  # the cache holds only a part of the repository
-            raise found.unreachable from error
-        raise
-    model, dtype = checkpoint.model, checkpoint.dtype if asked is None else asked
-    filling = prepare(model, dtype)
-    room.check(found.name, filling, checkpoint.stored_bytes)
-    sizes = {path: math.prod(weight.get_value().shape) for path, weight in named_weights(model)}
+    with files.escaping():
+        found = sources.locate(source, revision)
+        try:
+            checkpoint = _read(found, check)
+        except FileNotFoundError as error:
+            if found.unreachable:  # the cache holds only a part of the repository
+                raise found.unreachable from error
+            raise
+        filling = prepare(checkpoint.model, checkpoint.dtype if asked is None else asked)
+        room.check(found.name, filling, checkpoint.stored_bytes)
+        with room.exhaustion_explained(found.name):
+            _fill(filling, checkpoint)
+    return checkpoint.model, checkpoint.tokenizer
+
+
+def _fill(filling: Filling, checkpoint: Checkpoint) -> None:
+    sizes = {path: math.prod(weight.get_value().shape) for path, weight in filling.weights.items()}
     bar = tqdm(
         total=sum(sizes.values()), desc="Loading", unit=" weights", unit_scale=True, leave=False
     )
-    with bar, room.exhaustion_explained(found.name):
-        for path, stored in checkpoint.weights(dtype):
-            parts = [p.quantized() if isinstance(p, Packed) else p for p in parts_of(stored)]
-            filling.put(path, tuple(parts))
+    with bar:
+        for path, stored in checkpoint.weights(filling.dtype):
+            filling.put(path, _parts(filling, path, stored))
             bar.update(sizes[path])
-    return model, checkpoint.tokenizer
+
+
+def _parts(filling: Filling, path: str, stored: Stored) -> tuple[Any, ...]:
+    if not isinstance(stored, Slabs):
+        return tuple(p.quantized() if isinstance(p, Packed) else p for p in parts_of(stored))
+    wanted = filling.schemes.get(path)
+
+    def kept(slab: Part) -> Any:
+        if isinstance(slab, Packed):
+            if wanted in (None, slab.scheme):
+                return slab.quantized()
+            dense: Any = slab.quantized().dequantize(filling.dtype)
+        else:
+            dense = slab.astype(filling.dtype, copy=False)
+        return quantize_array(dense, wanted, path) if wanted else dense
+
+    return (stored.joined(kept),)
 
 
 def _read(source: sources.Source, check: Check) -> Checkpoint:
+    adapters.report(source)
     if manifest.NAME in source.files:
         return native.read(source, check)
     if manifest.LOCK in source.files:

@@ -20,6 +20,7 @@ class Tensor(NamedTuple):
     """If it has a `scheme`, `read` gives it packed, and `dtype` is that of its scales.
 
     Attributes:
+        read_rows: reads a range of the first axis alone, if that is possible.
         others: further ways to read the same bytes, each with another shape.
     """
 
@@ -28,6 +29,7 @@ class Tensor(NamedTuple):
     dtype: str
     read: Callable[[], Part]
     scheme: Scheme | None = None
+    read_rows: Callable[[slice], Part] | None = None
     others: tuple["Tensor", ...] = ()
 
 

@@ -21,11 +21,15 @@ _MAXIMA = {"num_hidden_layers": 2**10, "head_dim": 2**14}
 _MAXIMUM = 2**31 - 1
 
 
+def _as_json(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else str(value)
+
+
 class Config(Mapping[str, Any]):
     """Read-only and hashable, so that it can be a static part of a model."""
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
-        self._text = json.dumps(dict(entries), sort_keys=True, default=str)
+        self._text = json.dumps(dict(entries), sort_keys=True, default=_as_json)
         self._entries = json.loads(self._text)
 
     def __getitem__(self, name: str) -> Any:
@@ -62,6 +66,20 @@ class Config(Mapping[str, Any]):
 
     def flag(self, name: str) -> bool:
         return bool(self.choice(name, (True, False, None)))
+
+    def section(self, name: str) -> "Config":
+        """An entry that is itself an object. It is empty if it is left out."""
+        if not isinstance(value := self.get(name) or {}, dict):
+            raise ValueError(f"config: {name}={value!r:.60} must be a JSON object, in braces.")
+        return Config(value)
+
+    def integers(self, name: str) -> list[int]:
+        """An entry that is a list of integers, or one alone. It is empty if it is left out."""
+        value = self.get(name)
+        values = value if isinstance(value, list) else [] if value is None else [value]
+        if not all(type(each) in (int, float) and each % 1 == 0 for each in values):
+            raise ValueError(f"config: {name}={value!r:.60} must be an integer, or a list of them.")
+        return list(map(int, values))
 
     def choice(self, name: str, supported: Collection[Any]) -> Any:
         """An option that changes the arithmetic: any value but these is refused."""

@@ -6,6 +6,7 @@ from typing import Any
 from gatework.models.config import Config
 from gatework.models.families import gemma4, granitemoe, lfm2, llama, qwen3, qwen3_5
 from gatework.models.family import Family
+from gatework.models.rope import warn_of_overridden
 
 _FAMILIES: dict[str, Family] = {
     model_type: module.FAMILY
@@ -22,8 +23,8 @@ def resolve(entries: Mapping[str, Any]) -> tuple[Family, Config]:
             f"config: model_type={entries.get('model_type')!r} is not supported; "
             f"gatework runs {', '.join(sorted(_FAMILIES))}."
         )
-    if not isinstance(entries.get("text_config") or {}, Mapping):
-        raise ValueError("config: text_config must be an object.")
+    outer = Config(entries)
+    ends = outer.section("text_config").integers("eos_token_id") + outer.integers("eos_token_id")
     family, text = _FAMILIES[model_type], dict(entries.get("text_config") or entries)
     for level in entries, text:
         for name in "quantization_config", "quantization":
@@ -36,13 +37,12 @@ def resolve(entries: Mapping[str, Any]) -> tuple[Family, Config]:
         # A multimodal wrapper may tie the head, or name end tokens, where its text config does not.
         if "tie_word_embeddings" in entries and not text.get("tie_word_embeddings"):
             text["tie_word_embeddings"] = entries["tie_word_embeddings"]
-        stated = [level.get("eos_token_id") for level in (text, entries)]
-        ends = [ids if isinstance(ids, list) else [ids] for ids in stated if ids is not None]
-        text["eos_token_id"] = list(dict.fromkeys(token for ids in ends for token in ids))
+        text["eos_token_id"] = list(dict.fromkeys(ends))
     if "tie_embedding" in text:  # LFM2's older spelling
         text["tie_word_embeddings"] = text.pop("tie_embedding")
     config = Config({**family.defaults[model_type], **text, "model_type": model_type})
     config.choice("is_causal", (None, True))
     if model_type != "gemma4" and config.get("per_layer_config"):
         config.choice("per_layer_config", (None,))
+    warn_of_overridden(config, family.defaults[model_type])
     return family, config

@@ -1,7 +1,9 @@
 """Rotary frequencies from a config, in the spellings of older and current transformers."""
 
 import math
+import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ def rotary(
     config: Config, head_size: int, stated: Mapping[str, Any] | None = None, partial: bool = False
 ) -> Rotary:
     """`partial` says whether the family can turn just a part of each head."""
-    stated = stated or config.get("rope_scaling") or config.get("rope_parameters") or {}
+    stated = stated or config.section("rope_scaling") or config.section("rope_parameters")
     inherited = {
         "rope_type": stated.get("type", "default"),
         "rope_theta": config.get("rope_theta"),
@@ -61,6 +63,32 @@ def rotary(
     return Rotary(tuple(frequencies.tolist()), gain)
 
 
+def warn_of_overridden(config: Config, defaults: Mapping[str, Any]) -> None:
+    """A config may state one rope setting in three places. As in transformers, only one counts."""
+    scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
+    used, name = (scaling, "rope_scaling") if scaling else (parameters, "rope_parameters")
+    outer = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    kind = used.get("rope_type", used.get("type", "default"))
+    applied = {**outer, "rope_type": kind, "type": kind, **used}
+    lost = [
+        f"{key}={value!r} in rope_parameters"
+        for key, value in parameters.items()
+        if applied.get(key) != value and key.isidentifier() and not isinstance(value, dict)
+    ]
+    lost += [
+        f"{key}={value!r} at the top level"
+        for key, value in outer.items()
+        if value not in (None, defaults.get(key), applied[key])
+    ]
+    if lost:
+        warnings.warn(
+            f"config: {name} overrides {', '.join(lost)}, so the model runs with "
+            f"rope_type={kind!r} and rope_theta={applied['rope_theta']!r}. State all rope settings "
+            "in rope_parameters alone.",
+            skip_file_prefixes=(str(Path(__file__).parents[1]),),
+        )
+
+
 def _llama3_share(rope: Config, turns: np.ndarray) -> np.ndarray:
     """How far each frequency is slowed, from its turns over the trained length."""
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
@@ -72,7 +100,7 @@ def _yarn_share(rope: Config, trained: int, turned: int) -> np.ndarray:
         return turned / 2 * math.log(trained / (2 * math.pi * turns), rope.number("rope_theta"))
 
     first, last = pair_with(rope.number("beta_fast", 32)), pair_with(rope.number("beta_slow", 1))
-    if rope.get("truncate", True):
+    if "truncate" not in rope or rope.flag("truncate"):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, turned - 1)
     return np.clip(
@@ -84,6 +112,7 @@ def _yarn_gain(rope: Config, factor: float) -> float:
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    both = rope.get("mscale") and rope.get("mscale_all_dim")
-    default = gain(rope["mscale"]) / gain(rope["mscale_all_dim"]) if both else gain(1)
+    default = gain(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        default = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
     return rope.number("attention_factor", default)

@@ -4,6 +4,7 @@ import functools
 import json
 import shutil
 import struct
+import sys
 import unicodedata
 import warnings
 
@@ -13,13 +14,16 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import gatework as gw
+from gatework.checkpoints import slabs
 from tests.checkpoints import (
+    APPLE_DOUBLE,
     CONVERTED,
     CONVERTED_NAMES,
     assert_logits,
     assert_same_bits,
     converted_logits,
     formats_of,
+    peak_growth,
     quick_for,
     write_gguf,
 )
@@ -127,6 +131,56 @@ def test_other_types_are_dequantized_with_one_warning(tmp_path):
     np.testing.assert_array_equal(up, reference.astype("bfloat16"))
 
 
+@pytest.mark.parametrize("kind", [Type.Q4_0, Type.Q8_0, Type.BF16])
+def test_large_tensors_are_read_in_slabs(tmp_path, monkeypatch, kind):
+    path = rewritten(tmp_path, "llama", kind=kind)
+    stored = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
+    monkeypatch.setattr(slabs, "SLAB_WEIGHTS", 1920)
+    with warnings.catch_warnings(action="ignore"):  # that Q4_0 is dequantized
+        model, _ = gw.load(path, dtype="float32")
+    for module, name in (model.embed, "token_embd"), (model.layers[1].ffn.down, "blk.1.ffn_down"):
+        weight = module.weight.get_value()
+        values = weight.dequantize() if kind == Type.Q8_0 else weight
+        np.testing.assert_array_equal(values, stored[f"{name}.weight"])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.parametrize(
+    ("kind", "quantize", "kept_bits"),
+    [(Type.Q4_0, None, 16), (Type.Q4_0, "q8_0", 8.5), (Type.Q8_0, None, 8.5)],
+)
+def test_a_large_table_peaks_near_what_is_kept(tmp_path, kind, quantize, kept_bits):
+    rows = np.tile(gguf.quantize(values_of("llama", "token_embd.weight"), kind), (10_000, 1))
+    path = rewritten(tmp_path, "llama", tensors={"token_embd.weight": (rows, kind)})
+    assert peak_growth(path, quantize=quantize) < 1.25 * len(rows) * 64 * kept_bits / 8
+
+
+@pytest.mark.parametrize(
+    ("model", "others"),
+    [
+        ("m-Q4_0.gguf", [f"{kind}-m-Q8_0.gguf" for kind in ("dflash", "dspark", "eagle3", "mtp")]),
+        ("m-Q4_0.gguf", ["m-DFlash-Q8_0.gguf", "m-mtp-Q8_0.gguf", "MTP/m-Q8_0.gguf"]),
+        ("m-MTP-Q8_0.gguf", ["m-Q4_0.gguf"]),
+        ("m-mtp-Q4_0.gguf", ["mmproj-F16.gguf"]),
+        ("m.gguf", ["._m.gguf", "__MACOSX/._m.gguf"]),
+    ],
+)
+def test_the_model_is_chosen_from_among_its_companions(tmp_path, model, others):
+    for name in others:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(APPLE_DOUBLE)
+    shutil.copy(LLAMA, tmp_path / model)
+    assert gw.load(tmp_path)[0].config["model_type"] == "llama"
+
+
+def test_a_draft_is_loaded_only_by_name(tmp_path):
+    draft = shutil.copy(LLAMA, tmp_path / "dflash-m-Q8_0.gguf")
+    with pytest.raises(FileNotFoundError, match=r"dflash-m-Q8_0\.gguf are drafts"):
+        gw.load(tmp_path)
+    assert gw.load(draft)[0].config["model_type"] == "llama"
+
+
 def test_quantize_converts_as_it_loads(tmp_path):
     path, formats = rewritten(tmp_path, "llama", kind=Type.F32), {"*": "q8_0"}
     assert_same_bits(gw.load(path, quantize=formats)[0].layers, loaded("llama")[0].layers)
@@ -161,23 +215,33 @@ def test_sampling_defaults_and_named_templates(tmp_path):
     keys = {
         "general.sampling.temp": 0.7,
         "general.sampling.top_k": 20,
+        "general.sampling.penalty_repeat": 1.1,
+        "general.sampling.mirostat": 2,
+        "general.sampling.novelty": "high",
+        "tokenizer.ggml.suppress_tokens": [7, 9],
         "tokenizer.chat_template.tool_use": "tools",
     }
     model, tokenizer = gw.load(rewritten(tmp_path, "llama", keys))
-    assert {"do_sample": True, "temperature": 0.7, "top_k": 20}.items() <= dict(
-        model.generation_config
-    ).items()
+    assert model.generation_config == dict(loaded("llama")[0].generation_config) | {
+        "do_sample": True,
+        "temperature": 0.7,
+        "top_k": 20,
+        "repetition_penalty": 1.1,
+        "mirostat": 2,
+        "novelty": "high",
+        "suppress_tokens": [7, 9],
+    }
     assert not loaded("llama")[0].generation_config["do_sample"]
     assert tokenizer.apply_chat_template(CHAT, tokenize=False).startswith("<s>")
     assert tokenizer.apply_chat_template(CHAT, chat_template="tool_use", tokenize=False) == "tools"
 
 
 def test_what_is_not_known_is_said(tmp_path):
-    keys = {"tokenizer.ggml.pre": "future", "llama.novelty": 3}
+    keys = {"tokenizer.ggml.pre": "future", "llama.novelty\x1b": 3}
     with warnings.catch_warnings(record=True, action="always") as caught:
         _, tokenizer = gw.load(rewritten(tmp_path, "llama", keys))
     first, second = (str(warning.message) for warning in caught)
-    assert tokenizer is None and "novelty" in first and "'future'" in second
+    assert tokenizer is None and r"novelty\x1b" in first and "'future'" in second
     assert gw.load(rewritten(tmp_path, "llama", {"tokenizer.ggml.model": "no_vocab"}))[1] is None
 
 
@@ -185,7 +249,8 @@ def test_what_is_not_known_is_said(tmp_path):
     ("keys", "tensors", "message"),
     [
         ({"general.architecture": "bert"}, {}, "architecture='bert' is not supported.*qwen35"),
-        ({"llama.attention.causal": False}, {}, r"attention\.causal=False"),
+        ({"general.type": "adapter"}, {}, r"edited\.gguf is an adapter"),
+        ({"llama.attention.causal": False}, {}, r"edited\.gguf: llama\.attention\.causal=False"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "longrope"),
         ({"llama.expert_count": 8}, {}, "expert_count is not supported"),
         ({"prism.hadamard.version": 1}, {}, "hadamard"),
@@ -196,7 +261,7 @@ def test_what_is_not_known_is_said(tmp_path):
         ({"tokenizer.ggml.merges": ["not-a token"]}, {}, r"edited\.gguf is damaged"),
         ({}, {"blk.1.attn_v.weight": None}, r"blk\.1\.attn_v\.weight is missing"),
         ({}, {"token_embd.weight": None}, r"token_embd\.weight is missing"),
-        ({}, {"extra": (np.ones(3, "f"), Type.F32)}, "extra is unexpected"),
+        ({}, {"extra\x1b": (np.ones(3, "f"), Type.F32)}, r"extra\\x1b is unexpected"),
         ({}, {"output_norm.weight": (np.ones(64, "i"), Type.I32)}, "cannot read.*I32"),
     ],
 )

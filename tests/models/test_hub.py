@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import math
 import shutil
 import socket
 import threading
@@ -14,7 +15,7 @@ from huggingface_hub import constants
 import gatework as gw
 from tests.checkpoints import CONVERTED, FIXTURES, assert_same_bits, config_of, model_of
 
-COMMIT = "0123456789" * 4
+COMMIT, NEXT = "0123456789" * 4, "abcdef0123" * 4
 LLAMA = (CONVERTED / "llama" / "model.gguf").read_bytes()
 
 
@@ -36,11 +37,13 @@ REPOSITORIES = {
     "gguf": {
         **config_with(),
         **dict.fromkeys(("m-Q4_K_M.gguf", "m-BF16.gguf", "mmproj-Q8_0.gguf"), b""),
+        **dict.fromkeys(("dflash-m-Q8_0.gguf", "eagle3-m-Q8_0.gguf", "._m-Q8_0.gguf"), b""),
         "m-Q8_0.gguf": LLAMA,
         **{f"UD-Q6_K/{name.replace('model', 'm-UD-Q6_K')}": PARTS[name] for name in PARTS},
     },
     "narrow": dict.fromkeys(("m.Q4_0.gguf", "m.Q5_0.gguf"), LLAMA),
 }
+PUSHED = files_in(FIXTURES / "qwen3_5_moe_multimodal")  # what any repository holds at NEXT
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -48,10 +51,13 @@ class Handler(http.server.BaseHTTPRequestHandler):
         path = urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)
         is_api, parts = path.startswith("/api/"), path.removeprefix("/api/models").split("/", 5)
         name, action, revision, file = [*parts[2:], "", "", "", ""][:4]
-        files = REPOSITORIES.get(name)
+        self.server.requests += 1
+        head = NEXT if self.server.requests > self.server.push_after else COMMIT
+        self.commit = revision if revision in (COMMIT, NEXT) else head
+        files = REPOSITORIES.get(name) if self.commit == COMMIT else PUSHED
         if files is None:
             self.reply(404, b"", "RepoNotFound")
-        elif revision not in ("", "main", COMMIT):
+        elif revision not in ("", "main", COMMIT, NEXT):
             self.reply(404, b"", "RevisionNotFound")
         elif action == "tree":
             entry = {"type": "file", "oid": COMMIT}
@@ -59,7 +65,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.reply(200, json.dumps(tree).encode())
         elif is_api:
             siblings = [{"rfilename": path} for path in files]
-            self.reply(200, json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode())
+            self.reply(
+                200, json.dumps({"id": name, "sha": self.commit, "siblings": siblings}).encode()
+            )
         elif name == "gated":
             self.reply(403, b"", "GatedRepo")
         else:
@@ -72,7 +80,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", len(data))
         self.send_header("ETag", f'"{hashlib.sha256(data).hexdigest()}"')
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.commit)
         self.send_header("X-Error-Code", error)
         self.end_headers()
         self.wfile.write(data if self.command == "GET" else b"")
@@ -86,6 +94,7 @@ def hub(tmp_path, monkeypatch):
     """The server, with an empty cache. Nothing else can be reached, and no token is sent."""
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.asked, server.reachable = set(), True
+    server.requests, server.push_after = 0, math.inf
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     endpoint, connect = f"http://127.0.0.1:{server.server_port}", socket.create_connection
 
@@ -116,6 +125,17 @@ def test_only_the_needed_files_are_fetched(hub):
     hub.asked.clear()
     assert gw.load("owner/gguf")[0].config["model_type"] == "llama"
     assert hub.asked == {"m-Q8_0.gguf"}
+
+
+@pytest.mark.parametrize(
+    ("requests", "name"), [(1, "qwen3_5_moe_multimodal"), (2, "llama"), (5, "llama")]
+)
+def test_a_push_during_a_load_mixes_no_commits(hub, requests, name):
+    hub.push_after = requests
+    assert_same_bits(gw.load("owner/dense")[0], model_of(name))
+    assert hub.requests > requests
+    hub.reachable = False
+    assert_same_bits(gw.load("owner/dense")[0], model_of(name))
 
 
 @pytest.mark.parametrize("choice", [":ud-q6_k", "/UD-Q6_K/m-UD-Q6_K-00001-of-00003.gguf"])

@@ -3,8 +3,10 @@
 import json
 import re
 import shutil
-import subprocess
 import sys
+import traceback
+import warnings
+import zipfile
 
 import jax
 import ml_dtypes
@@ -12,17 +14,24 @@ import numpy as np
 import pytest
 
 import gatework as gw
+from gatework.checkpoints import slabs
 from tests.checkpoints import (
+    APPLE_DOUBLE,
     FIXTURES,
     assert_logits,
+    assert_same_bits,
     config_of,
     expected,
     model_of,
+    peak_growth,
     tensors_of,
     write,
 )
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
 EMBED = "model.embed_tokens.weight"
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 
 
 def assert_same_model(folder, name):
@@ -209,7 +218,7 @@ def test_damaged_files(tmp_path):
         (lambda: shard.write_bytes(shard.read_bytes()[:-9]), f"{shard.name} is not a whole"),
         (shard.unlink, shard.name),
         (lambda: index.write_text('{"weight_map": {"a": "../b"}}'), "outside its folder"),
-        (index.unlink, "holds neither"),
+        (index.unlink, r"holds neither.*index\.json, which lists model-00002-of"),
         (lambda: (folder / "config.json").write_text("{"), r"config\.json is not valid JSON"),
         (lambda: shutil.rmtree(folder), "There is no folder"),
     ]:
@@ -218,6 +227,165 @@ def test_damaged_files(tmp_path):
             gw.load(folder)
 
 
+def copy_of(name, tmp_path):
+    return shutil.copytree(FIXTURES / name, tmp_path / "model")
+
+
+def test_what_is_not_a_checkpoint_is_named(tmp_path):
+    with zipfile.ZipFile(tmp_path / "pytorch_model.bin", "w") as archive:  # as torch.save writes
+        archive.writestr("archive/data.pkl", b"\x80\x02}.")
+    (tmp_path / "older.pt").write_bytes(b"\x80\x02}.")
+    (tmp_path / "notes.txt").write_text("hello")
+    pointers = [tmp_path / f"pointer.{suffix}" for suffix in ("safetensors", "bin", "gguf")]
+    for pointer in pointers:
+        pointer.write_text(POINTER)
+    for path, message in [
+        (tmp_path / "pytorch_model.bin", "is a PyTorch pickle.*save_pretrained"),
+        (tmp_path / "older.pt", "is a PyTorch pickle"),
+        (FIXTURES / "exported_swiglu.bin", r"is an export.*gw\.graphs\.load"),
+        (FIXTURES / "llama" / "model.safetensors", "is one file of a checkpoint"),
+        (tmp_path / "notes.txt", "is not a GGUF file"),
+        *((pointer, "is a Git LFS pointer") for pointer in pointers),
+    ]:
+        with pytest.raises(ValueError, match=f"{path.name} {message}"):
+            gw.load(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("pytorch_model.bin", r"but pytorch_model\.bin\. gatework reads no pickles"),
+        ("model-00001-of-00002.safetensors", "download the index too"),
+        ("consolidated.safetensors", r"consolidated\.safetensors .* rename it"),
+        ("README.md", "download the weights too"),
+        ("model.safetensors", "Git LFS pointer"),
+    ],
+)
+def test_a_folder_without_its_weights_says_what_it_has(tmp_path, name, message):
+    shutil.copy(FIXTURES / "llama" / "config.json", tmp_path)
+    (tmp_path / name).write_text(POINTER)
+    with pytest.raises((FileNotFoundError, ValueError), match=message):
+        gw.load(tmp_path)
+
+
+def test_the_files_that_macos_adds_are_passed_over(tmp_path):
+    folder = copy_of("qwen3_5_moe_multimodal", tmp_path)
+    for name in [*(path.name for path in folder.iterdir()), "m.gguf"]:
+        (folder / f"._{name}").write_bytes(APPLE_DOUBLE)
+    assert_same_model(folder, "qwen3_5_moe_multimodal")
+    for shard in folder.glob("model*"):
+        shard.unlink()
+    with pytest.raises(FileNotFoundError, match="download the weights too"):
+        gw.load(folder)
+
+
+@pytest.mark.parametrize("weights", ["adapter_model.safetensors", "adapters.safetensors"])
+def test_an_adapter_is_named(tmp_path, weights):
+    folder = copy_of("llama", tmp_path)
+    (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "owner/base"}')
+    (folder / weights).touch()
+    with pytest.warns(UserWarning, match=f"{weights}.*not applied") as caught:
+        assert_same_model(folder, "llama")
+    assert [warning.filename for warning in caught] == [__file__]
+    for name in "model.safetensors", "config.json":
+        (folder / name).unlink()
+        with pytest.raises(FileNotFoundError, match=r"only an adapter .* for owner/base"):
+            gw.load(folder)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_generation_settings_in_an_older_config(tmp_path, wrapped):
+    from transformers import GenerationConfig
+
+    unset = GenerationConfig._get_default_generation_params()
+    chosen = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2, "bad_words_ids": [[3]]}
+
+    def settings_of(entries):
+        config = config_of("llama") | entries
+        config = {"model_type": "llama", "text_config": config} if wrapped else config
+        return gw.load(write(tmp_path, config, tensors_of("llama")))[0].generation_config
+
+    assert settings_of(unset) == {}
+    assert settings_of(unset | chosen) == chosen | {"top_k": 50}
+    (tmp_path / "generation_config.json").write_text('{"top_p": 0.5, "novelty": 1}')
+    assert settings_of(unset | {"top_p": 0.9}) == {"top_p": 0.5, "novelty": 1}
+    with pytest.warns(UserWarning, match="sets bad_words_ids, do_sample, repetition_penalty, and"):
+        assert settings_of(chosen) == {"top_p": 0.5, "novelty": 1}
+
+
+@pytest.mark.parametrize(
+    ("added", "message", "theta"),
+    [
+        (
+            {"rope_scaling": {"rope_type": "linear", "factor": 1.0}},
+            "rope_scaling overrides rope_theta=500.0 in rope_parameters.*rope_theta=10000.0",
+            1e4,
+        ),
+        ({"rope_theta": 2e6}, "rope_parameters overrides rope_theta=2000000.0 at the top", 500),
+    ],
+)
+def test_rope_settings_that_contradict_each_other(tmp_path, added, message, theta):
+    config, tensors = config_of("llama"), tensors_of("llama")
+    config["rope_parameters"] = {"rope_theta": 500.0}
+    with pytest.warns(UserWarning, match=message) as caught:
+        model, _ = gw.load(write(tmp_path, config | added, tensors))
+    assert [warning.filename for warning in caught] == [__file__]
+    frequencies = model.layers[0].mixer.rotary.frequencies
+    np.testing.assert_allclose(frequencies, theta ** -(np.arange(4) / 4), rtol=1e-6)
+    agreeing = {"rope_theta": 500.0, "rope_scaling": {"type": "default"}}
+    gw.load(write(tmp_path, config | agreeing, tensors))
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        {"rope_scaling": "yarn"},
+        {"rope_parameters": [1]},
+        {"text_config": "llama"},
+        {"eos_token_id": "</s>"},
+        {"hidden_size": "32"},
+        {"rope_scaling": {"type": "yarn", "factor": 2, "truncate": "false"}},
+        {"rope_scaling": {"type": "yarn", "factor": 2, "mscale": "1", "mscale_all_dim": 1}},
+    ],
+)
+def test_an_entry_of_the_wrong_type_is_named_with_its_file(tmp_path, entries):
+    config = without(config_of("llama"), "rope_parameters") | entries
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=rf"^{re.escape(str(tmp_path))}.config\.json: \w+=[\['\"]"):
+        gw.load(tmp_path)
+
+
+def test_control_characters_from_a_file_are_escaped(tmp_path):
+    hostile, shown = "a\x1b[2J\x9b\r\u202eb", r"a\x1b[2J\x9b\r\u202eb"
+
+    def assert_escaped():
+        with pytest.raises((ValueError, FileNotFoundError), match=re.escape(shown)) as caught:
+            gw.load(tmp_path)
+        assert "".join(traceback.format_exception(caught.value)).replace("\n", "").isprintable()
+
+    write(tmp_path, config_of("llama"), tensors_of("llama") | {hostile: np.ones(1)})
+    assert_escaped()
+    (tmp_path / "model.safetensors").unlink()
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {1: hostile}}))
+    assert_escaped()
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": hostile}))
+    assert_escaped()
+
+
+@pytest.mark.parametrize("quantize", [None, "affine4"])
+@pytest.mark.parametrize("name", ["converted/llama/mlx", "llama_biased"])
+def test_a_table_read_in_slabs_has_the_same_bits(monkeypatch, name, quantize):
+    def loaded():
+        with warnings.catch_warnings(action="ignore"):  # of widths that no group fits
+            formats = quantize and {"embed": (quantize, 32)}
+            return gw.load(FIXTURES / name, dtype="bfloat16", quantize=formats)[0]
+
+    whole = loaded()
+    monkeypatch.setattr(slabs, "SLAB_WEIGHTS", 1920)
+    assert_same_bits(loaded(), whole)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_host_memory_stays_near_one_copy(tmp_path):
     sizes = {"num_hidden_layers": 8, "intermediate_size": 100_000}
@@ -229,13 +397,4 @@ def test_host_memory_stays_near_one_copy(tmp_path):
         for layer in range(8)
     }
     write(tmp_path, config_of("llama") | sizes, tensors)
-    script = f"""
-import gatework as gw
-peak = lambda: 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
-gw.load({str(FIXTURES / "llama")!r})
-before = peak()
-gw.load({str(tmp_path)!r})
-print(peak() - before)
-"""
-    growth = int(subprocess.check_output([sys.executable, "-c", script]))
-    assert growth < 1.25 * sum(tensor.nbytes for tensor in tensors.values())
+    assert peak_growth(tmp_path) < 1.25 * sum(tensor.nbytes for tensor in tensors.values())

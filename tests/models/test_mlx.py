@@ -1,8 +1,11 @@
 """Folders that `mlx_lm.convert` wrote, with every width and group size mixed in each."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import gatework as gw
 from gatework.layers.weights import named_weights, parts_of
@@ -87,6 +90,27 @@ def test_a_config_that_leaves_out_the_overrides(tmp_path):
     assert_same_bits(
         gw.load(write(tmp_path, config, tensors_of(LLAMA)))[0].layers, model_of(LLAMA).layers
     )
+
+
+def test_an_index_that_names_other_shards_than_the_complete_set(tmp_path):
+    tensors = tensors_of(LLAMA)
+    (tmp_path / "config.json").write_text(json.dumps(config_of(LLAMA)))
+    stale = {name: f"model-{n % 3 + 1:05}-of-00003.safetensors" for n, name in enumerate(tensors)}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": stale}))
+    shards = [tmp_path / f"model-{n:05}-of-00002.safetensors" for n in (1, 2)]
+    for start, shard in enumerate(shards):
+        save_file(dict(list(tensors.items())[start::2]), shard)
+    assert_same_bits(gw.load(tmp_path)[0].layers, model_of(LLAMA).layers)
+
+    # An unfinished download of the index's own shards must not give the older weights.
+    arrived = tmp_path / "model-00001-of-00003.safetensors"
+    save_file({}, arrived)
+    with pytest.raises(FileNotFoundError, match=r"00002-of-00003\.safetensors is missing"):
+        gw.load(tmp_path)
+    arrived.unlink()
+    shards[1].unlink()
+    with pytest.raises(FileNotFoundError, match="is missing"):
+        gw.load(tmp_path)
 
 
 def test_the_dtype_is_that_of_the_scales(tmp_path):

@@ -6,8 +6,10 @@ from pathlib import PurePosixPath
 from gatework.checkpoints.sources import Source
 
 _SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
-# Vision towers, draft layers and calibration data are published beside the models.
-_COMPANION = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)
+# Vision towers, calibration data and drafts for speculative decoding are published beside models.
+_COMPANION = re.compile(r"mmproj|imatrix|^mtp-|eagle3|dflash|dspark", re.IGNORECASE)
+# Some whole models that include their draft layers are named like this too.
+_LIKELY_DRAFT = re.compile(r"mtp-[^/]*$|(?i:^mtp/|mtp\.gguf$)")
 _PREFERRED = "Q8_0", "BF16", "F16", "F32"  # those that load as they are
 
 
@@ -21,12 +23,16 @@ def chosen_files(source: Source) -> list[str]:
 
 
 def _choose(source: Source) -> str:
-    models = {
-        _SPLIT.sub("", name): name
-        for name in reversed(source.files)
-        if name.endswith(".gguf") and not _COMPANION.search(PurePosixPath(name).name)
-    }
+    published = [name for name in source.files if name.endswith(".gguf")]
+    files = [name for name in published if not _COMPANION.search(PurePosixPath(name).name)]
+    files = [name for name in files if not _LIKELY_DRAFT.search(name)] or files
+    models = {_SPLIT.sub("", name): name for name in reversed(files)}
     names = sorted(models.values())
+    if published and not names:
+        raise FileNotFoundError(
+            f"{source.name} holds no GGUF model: by their names, {', '.join(published)} are "
+            "drafts, vision towers or calibration data. To load one, add its name after a slash."
+        )
     if source.choice is None and len(names) == 1:
         return names[0]
     for tag in [source.choice] if source.choice else _PREFERRED:

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 import gguf
 import numpy as np
 
+from gatework.checkpoints import slabs
 from gatework.checkpoints.checkpoint import Q8_0, Packed, Part, Shape
 from gatework.checkpoints.files import check_present, damaged
 from gatework.checkpoints.matching import FLOATS, Tensor
@@ -120,7 +121,7 @@ def _read_one(path: Path) -> Contents:
         load = functools.partial(_load, path, start + entry.offset, stored, kind)
         dtype = kind.name if kind.name in FLOATS else "F32"
         scheme = Q8_0 if kind.name == "Q8_0" else None
-        contents.tensors[entry.name] = Tensor(entry.name, entry.shape, dtype, load, scheme)
+        contents.tensors[entry.name] = Tensor(entry.name, entry.shape, dtype, load, scheme, load)
         contents.types[entry.name] = kind.name
     return contents
 
@@ -156,8 +157,14 @@ def _checked_type(number: int) -> Any:
     return kind
 
 
-def _load(path: Path, offset: int, stored: Shape, kind: Any) -> Part:
-    data = np.asarray(np.memmap(path, np.uint8, "r", offset, stored))
+def _load(path: Path, offset: int, stored: Shape, kind: Any, rows: slice = slice(None)) -> Part:
+    # The file is mapped only while these rows are in use, so its pages do not pile up.
+    data = np.asarray(np.memmap(path, np.uint8, "r", offset, stored))[rows]
     if kind.name in FLOATS:
         return data.view(FLOATS[kind.name])
-    return Packed((data,), Q8_0) if kind.name == "Q8_0" else gguf.dequantize(data, kind)
+    if kind.name == "Q8_0":
+        return Packed((data,), Q8_0)
+    shape = gguf.quant_shape_from_byte_shape(data.shape, kind)
+    if len(shape) == 1 or math.prod(shape) <= slabs.SLAB_WEIGHTS:
+        return gguf.dequantize(data, kind)
+    return slabs.Slabs(shape, data.__getitem__).joined(lambda x: gguf.dequantize(x, kind))

@@ -139,4 +139,4 @@ def _change(
         def read() -> Part:
             return jax.tree.map(change, tensor.read())
 
-        tensors[name] = tensor._replace(read=read)
+        tensors[name] = tensor._replace(read=read, read_rows=None)

@@ -7,8 +7,8 @@ import numpy as np
 
 from gatework.checkpoints import joining
 from gatework.checkpoints.checkpoint import Checkpoint
-from gatework.checkpoints.files import blaming
-from gatework.checkpoints.gguf import configs, container, layouts, vocabulary
+from gatework.checkpoints.files import blaming, naming
+from gatework.checkpoints.gguf import configs, container, layouts, settings, vocabulary
 from gatework.checkpoints.gguf.choosing import chosen_files
 from gatework.checkpoints.matching import FLOATS, match
 from gatework.checkpoints.sources import Source
@@ -20,14 +20,22 @@ def read(source: Source) -> Checkpoint:
     names = chosen_files(source)
     paths = list(map(source.fetch(names).joinpath, names))
     metadata, stored, types = container.read(paths)
-    family, config = resolve(configs.config_entries(metadata, stored))
-    model = family.build(config)
+    if metadata.get("general.type") == "adapter":
+        raise ValueError(
+            f"{paths[0]} is an adapter, not a model. gatework does not apply adapters; merge it "
+            "into the model first, with llama-export-lora."
+        )
+    with naming(paths[0]):
+        family, config = resolve(configs.config_entries(metadata, stored))
+        model = family.build(config)
     tensors = layouts.restored(model, stored)
     unused = layouts.unused(config, metadata[f"{metadata['general.architecture']}.block_count"])
     matches = match(model, layouts.TENSORS, tensors, unused, source.name, layouts.LAYERS)
     with blaming(paths[0]):
         tokenizer = vocabulary.tokenizer(metadata, source.name)
-        model.generation_config = Config(vocabulary.generation_config(metadata))
+        model.generation_config = Config(
+            vocabulary.generation_config(metadata) | settings.sampling(metadata)
+        )
 
     counts = collections.Counter[str]()
     for name, tensor in stored.items():

@@ -60,7 +60,11 @@ def _readings(weight: Tensor, scales: Tensor, biases: Tensor) -> Iterator[Tensor
             def read(scheme: Scheme = scheme) -> Packed:
                 return Packed((weight.read(), scales.read(), biases.read()), scheme)
 
-            yield Tensor(weight.name, (*rows, columns), scales.dtype, read, scheme)
+            def read_rows(rows: slice, scheme: Scheme = scheme) -> Packed:
+                parts = (part.read_rows for part in (weight, scales, biases))
+                return Packed(tuple(read(rows) for read in parts if read), scheme)
+
+            yield Tensor(weight.name, (*rows, columns), scales.dtype, read, scheme, read_rows)
 
 
 def has_summed_norms(tensors: Mapping[str, Tensor]) -> bool:

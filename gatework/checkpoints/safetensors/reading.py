@@ -5,14 +5,14 @@ import numpy as np
 
 from gatework.checkpoints import joining, tokenizer
 from gatework.checkpoints.checkpoint import Check, Checkpoint
-from gatework.checkpoints.files import read_json
+from gatework.checkpoints.files import naming, read_json
 from gatework.checkpoints.matching import FLOATS, Tensor, match
-from gatework.checkpoints.safetensors import mlx, shards
+from gatework.checkpoints.safetensors import mlx, settings, shards
 from gatework.checkpoints.sources import Source
 from gatework.models.config import Config
 from gatework.models.registry import resolve
 
-_CONFIG, _GENERATION = "config.json", "generation_config.json"
+_CONFIG = "config.json"
 _EMBED, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
@@ -21,17 +21,19 @@ def read(source: Source, check: Check) -> Checkpoint:
         raise FileNotFoundError(
             f"{source.name} is not a checkpoint: it has no config.json, gatework.json or GGUF file."
         )
-    entries = read_json(source.file(_CONFIG))
-    family, config = resolve(mlx.plain_config(entries))
-    check(family.build(config), not mlx.is_quantized(entries))
+    path = source.file(_CONFIG)
+    entries = read_json(path)
+    with naming(path):
+        family, config = resolve(mlx.plain_config(entries))
+        trial = family.build(config)
+    check(trial, not mlx.is_quantized(entries))
 
-    small = [name for name in source.files if name == _GENERATION or tokenizer.needs(name)]
+    small = [name for name in source.files if name == settings.NAME or tokenizer.needs(name)]
     folder = source.fetch(small)
     tensors = mlx.with_packed(shards.list_tensors(source))
     config = _settle_head(config, tensors)
     model = family.build(config)
-    if _GENERATION in small:
-        model.generation_config = Config(read_json(folder / _GENERATION))
+    model.generation_config = Config(settings.generation_config(source, entries))
     matches = match(model, family.tensors, tensors, family.unused(config), source.name)
     weights = joining.Weights(model, matches, mlx.has_summed_norms(tensors))
     joining.warn_dequantized(source.name, weights.dequantized)

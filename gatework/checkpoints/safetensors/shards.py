@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ from safetensors import SafetensorError, safe_open
 
 from gatework.checkpoints.files import check_inside, check_present, damaged, read_json
 from gatework.checkpoints.matching import Tensor
-from gatework.checkpoints.sources import Source
+from gatework.checkpoints.sources import NO_PICKLES, PICKLES, Source
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
+_SHARD = re.compile(r"model(\.safetensors)?-(?P<number>\d{5})-of-(?P<count>\d{5})\.safetensors")
 _WRAPPERS = re.compile(r"^(model\.|language_model\.)+")
 
 
@@ -32,8 +34,9 @@ def list_tensors(source: Source) -> dict[str, Tensor]:
                 header, key = shard.get_slice(name), _unwrapped(name)
                 if key in tensors:
                     raise ValueError(f"{name} in {file} repeats the tensor {tensors[key].name}.")
-                read = functools.partial(_read, file, name)
-                tensors[key] = Tensor(name, tuple(header.get_shape()), header.get_dtype(), read)
+                read, rows = (functools.partial(f, file, name) for f in (_read, _read_rows))
+                shape = tuple(header.get_shape())
+                tensors[key] = Tensor(name, shape, header.get_dtype(), read, read_rows=rows)
     return tensors
 
 
@@ -43,14 +46,16 @@ def _read(file: Path, name: str) -> np.ndarray:
         return shard.get_tensor(name)
 
 
+def _read_rows(file: Path, name: str, rows: slice) -> np.ndarray:
+    with _open(file) as shard:
+        return shard.get_slice(name)[rows]
+
+
 def _shard_names(source: Source) -> list[str]:
     if SINGLE in source.files:
         return [SINGLE]
     if INDEX not in source.files:
-        raise FileNotFoundError(
-            f"{source.name} holds neither {SINGLE} nor {INDEX}. gatework reads no pickles; save "
-            "the model again with transformers' save_pretrained."
-        )
+        raise FileNotFoundError(f"{source.name} holds neither {SINGLE} nor {INDEX}{_why(source)}")
     index = source.file(INDEX)
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict):
@@ -58,7 +63,33 @@ def _shard_names(source: Source) -> list[str]:
     names = sorted(set(map(str, shards.values())))
     for name in names:
         check_inside(name, index)
-    return names
+    # Some MLX converters copy the original model's index over their own, and mlx-lm ignores it.
+    present = set(names) & set(source.files)
+    complete = [each for each in _complete_sets(source.files) if present <= set(each)]
+    return complete[0] if len(complete) == 1 else names
+
+
+def _complete_sets(files: list[str]) -> Iterator[list[str]]:
+    """Each set of numbered shards of which none is missing."""
+    shards = [found for found in map(_SHARD.fullmatch, files) if found]
+    for count in {int(shard["count"]) for shard in shards}:
+        held = [shard for shard in shards if int(shard["count"]) == count]
+        if [int(shard["number"]) for shard in held] == list(range(1, count + 1)):
+            yield [shard.string for shard in held]
+
+
+def _why(source: Source) -> str:
+    """The end of the message for a folder with no weights under either name."""
+    for name in source.files:
+        if _SHARD.fullmatch(name):
+            return f", which lists {name} and the other shards. Copy or download the index too."
+    for name in source.files:
+        if name.endswith(".safetensors"):
+            return f". If {name} is the whole model under transformers' names, rename it {SINGLE}."
+    for name in source.files:
+        if name.endswith(PICKLES):
+            return f", but {name}. {NO_PICKLES}"
+    return ". Copy or download the weights too."
 
 
 def _open(file: Path) -> Any:
