@@ -8,15 +8,17 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from safetensors.numpy import load_file
 
 import gatework as gw
-from gatework.checkpoints.native import manifest, saving
+from gatework.checkpoints.native import manifest, saving, version2
 from tests.checkpoints import (
     FIXTURES,
     NAMES,
@@ -25,9 +27,11 @@ from tests.checkpoints import (
     model_of,
     quick_for,
     small_tokenizer,
+    tensors_of,
 )
+from tests.files import AWKWARD, files_limited_to
 
-FIRST = FIXTURES / "saved" / "version1"
+FIRST, SECOND = (FIXTURES / "saved" / f"version{n}" for n in (1, 2))
 CHAT = [{"role": "user", "content": "hello world"}]
 
 
@@ -184,6 +188,128 @@ def test_saving_again_replaces_our_files_alone(tmp_path):
     assert (tmp_path / "gatework-notes" / "a.txt").read_text() == "mine"
 
 
+def test_a_folder_that_only_looks_empty(tmp_path):
+    clutter = {tmp_path / name: b"theirs" for name in (".DS_Store", "._a", "Thumbs.db", ".gitkeep")}
+    for path, data in clutter.items():
+        path.write_bytes(data)
+    gw.save(tmp_path, model_of("llama"))
+    assert_same_bits(gw.load(tmp_path)[0], model_of("llama"))
+    assert clutter.items() < contents(tmp_path).items()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("/".join(AWKWARD), id="all"),
+        *(
+            pytest.param(name, id=str(n), marks=pytest.mark.exhaustive)
+            for n, name in enumerate(AWKWARD)
+        ),
+    ],
+)
+def test_any_path_holds_a_checkpoint(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(FIRST, name)
+    assert_same_bits(gw.load(name)[0], everything())
+    gw.save(name, model_of("llama"), small_tokenizer())
+    model, tokenizer = gw.load(name)
+    assert_same_bits(model, model_of("llama"))
+    assert tokenizer.tokenize("hello w") == ["hell", "o", "Ġw"]
+
+
+def test_a_link_or_a_tilde_is_followed_and_no_path_is_stored(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "link").symlink_to("not yet")
+    gw.save("~/link", model_of("llama"), gw.load(FIRST)[1])
+    assert (tmp_path / "link").is_symlink()
+    assert_same_bits(gw.load("~/not yet")[0], model_of("llama"))
+    for data in contents(tmp_path / "not yet").values():
+        for folder in tmp_path, FIXTURES, tempfile.gettempdir():
+            assert f"{folder}/".encode() not in data
+
+
+def test_safetensors_reads_the_weights(tmp_path):
+    gw.save(tmp_path, model_of("llama"))
+    [file] = tmp_path.glob("*/weights/*")
+    stored, original = load_file(file), tensors_of("llama")
+    for ours, theirs in ("embed", "embed_tokens"), ("layers.1.ffn.down", "layers.1.mlp.down_proj"):
+        wanted = original[f"model.{theirs}.weight"]
+        np.testing.assert_array_equal(stored[f"{ours}.weight.0.values"], wanted, strict=True)
+
+
+def test_a_save_that_fails_or_does_not_read_back_replaces_nothing(tmp_path, monkeypatch):
+    gw.save(tmp_path, model_of("qwen3"))
+    before, write = contents(tmp_path), version2.write
+    with pytest.raises(OSError, match="could not write"), files_limited_to(5000):
+        gw.save(tmp_path, model_of("llama"))
+
+    def write_badly(path, *arguments):
+        sums = write(path, *arguments)
+        path.write_bytes(path.read_bytes()[:-4] + b"lost")
+        return sums
+
+    monkeypatch.setattr(version2, "write", write_badly)
+    with pytest.raises(OSError, match=r"does not load.*0\.safetensors is damaged"):
+        gw.save(tmp_path, model_of("llama"))
+    assert contents(tmp_path) == before
+
+
+def test_a_save_before_the_files_are_open_gives_the_new_model(tmp_path, monkeypatch):
+    gw.save(tmp_path, model_of("qwen3"))
+    read = manifest.Manifest.read
+
+    def read_and_lose_the_race(path):
+        monkeypatch.undo()
+        earlier = read(path)
+        gw.save(tmp_path, model_of("llama"))
+        return earlier
+
+    monkeypatch.setattr(manifest.Manifest, "read", read_and_lose_the_race)
+    assert_same_bits(gw.load(tmp_path)[0], model_of("llama"))
+
+
+def test_a_save_after_the_files_are_open_gives_the_old_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "_BATCH_BYTES", 10_000)
+    gw.save(tmp_path, model_of("qwen3"))
+    read = version2.Reader.read
+
+    def save_first(reader, names):
+        monkeypatch.undo()
+        gw.save(tmp_path, model_of("llama"))
+        assert len(list(tmp_path.glob("*/weights/*"))) == 1
+        return read(reader, names)
+
+    monkeypatch.setattr(version2.Reader, "read", save_first)
+    assert_same_bits(gw.load(tmp_path)[0], model_of("qwen3"))
+
+
+_SAVING = """
+import itertools, sys
+import gatework as gw
+from tests.checkpoints import model_of, small_tokenizer
+
+for name in itertools.cycle(["llama", "qwen3"]):
+    gw.save(sys.argv[1], model_of(name), small_tokenizer())
+    print(flush=True)
+"""
+
+
+@pytest.mark.exhaustive
+def test_loads_while_another_process_saves(tmp_path):
+    seen = []
+    with python(_SAVING, tmp_path) as process:
+        try:
+            process.stdout.readline()
+            while (len(seen) < 30 or len(set(seen)) < 2) and process.poll() is None:
+                model, tokenizer = gw.load(tmp_path)
+                seen.append(model.config["model_type"])
+                assert_same_bits(model, model_of(seen[-1]))
+                assert tokenizer is not None
+            assert process.poll() is None
+        finally:
+            process.kill()
+
+
 _FAILING = """
 import os, resource, shutil, signal, sys
 import gatework as gw
@@ -210,6 +336,7 @@ gw.save(folder + "first", model)
 """
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(os.name != "posix", reason="limits file sizes, and sends SIGKILL")
 def test_a_full_disk_or_a_kill_leaves_a_whole_checkpoint(tmp_path):
     folder, moments = tmp_path / "model", tmp_path / "moments"
@@ -235,10 +362,14 @@ def test_a_full_disk_or_a_kill_leaves_a_whole_checkpoint(tmp_path):
     assert len(list(killed.glob("gatework-*"))) == 1
 
 
-def test_any_file_cut_short_or_missing_is_named(tmp_path):
-    folder = shutil.copytree(FIRST, tmp_path / "model")
-    files = {p: data for p, data in contents(folder).items() if p.suffix not in (".npz", ".lock")}
-    assert len(files) > 8
+def needed_files(folder):
+    return {p: data for p, data in contents(folder).items() if p.suffix not in (".npz", ".lock")}
+
+
+@pytest.mark.parametrize(("fixture", "count"), [(FIRST, 14), (SECOND, 5)], ids=["1", "2"])
+def test_any_file_cut_short_or_missing_is_named(tmp_path, fixture, count):
+    files = needed_files(folder := shutil.copytree(fixture, tmp_path / "model"))
+    assert len(files) == count
     for path, data in files.items():
         for damage in functools.partial(path.write_bytes, data[: len(data) // 2]), path.unlink:
             damage()
@@ -248,10 +379,36 @@ def test_any_file_cut_short_or_missing_is_named(tmp_path):
         path.write_bytes(data)
 
 
+@pytest.mark.parametrize("places", [4, pytest.param(100, marks=pytest.mark.exhaustive)])
+def test_a_flipped_bit_or_a_zeroed_sector_anywhere_is_named(tmp_path, places):
+    gw.save(tmp_path, model_of("llama"), small_tokenizer())
+    for path, data in needed_files(tmp_path).items():
+        for at in np.linspace(0, len(data) - 1, places, dtype=int):
+            for damage in bytes([data[at] ^ 1]), bytes(len(data[at : at + 512])):
+                path.write_bytes(data[:at] + damage + data[at + len(damage) :])
+                with pytest.raises(ValueError, match=f"{path.name} is damaged"):
+                    gw.load(tmp_path)
+        path.write_bytes(data)
+
+
+def test_a_manifest_that_is_valid_but_not_as_saved(tmp_path):
+    path = shutil.copytree(SECOND, tmp_path / "model") / "gatework.json"
+    text = path.read_text()
+    for old, new in [
+        ('"top_k": 7', '"top_k": 6'),
+        ('"version": 2', '"version": 1'),
+        ('m":', 'l":'),
+    ]:
+        assert old in text
+        path.write_text(new.join(text.rsplit(old, 1)))
+        with pytest.raises(ValueError, match=r"gatework\.json is damaged"):
+            gw.load(path.parent)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: {"version": 2}, r"gatework\.json has format version 2.*Upgrade"),
+        (lambda m: {"version": 99}, r"gatework\.json has format version 99.*Upgrade"),
         (lambda m: {"data": "../model"}, "outside its folder"),
         (lambda m: {"files": {"../../a": 1}}, "outside its folder"),
         (lambda m: {"files": {}}, "more weights than its files can hold"),
@@ -269,12 +426,13 @@ def test_a_manifest_that_cannot_be_right(tmp_path, change, message):
         gw.load(path.parent)
 
 
-def test_text_files_as_windows_saves_them(tmp_path):
-    folder = shutil.copytree(FIRST, tmp_path / "model")
+@pytest.mark.parametrize("fixture", [FIRST, SECOND], ids=["1", "2"])
+def test_text_files_as_windows_saves_them(tmp_path, fixture):
+    folder = shutil.copytree(fixture, tmp_path / "model")
     for path in *folder.rglob("*.json"), *folder.rglob("*.jinja"):
         path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
     model, tokenizer = gw.load(folder)
-    assert_same_bits(model, everything())
+    assert_same_bits(model, gw.load(fixture)[0])
     assert tokenizer.apply_chat_template(CHAT) == small_tokenizer().apply_chat_template(CHAT)
 
 

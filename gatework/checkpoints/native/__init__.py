@@ -1,1 +1,1 @@
-"""Our own format: a manifest, and the weights in Orbax checkpoints."""
+"""Our own format: a manifest with checksums, and the weights in safetensors files."""

@@ -1,6 +1,7 @@
-"""Weights as the named arrays of an Orbax checkpoint."""
+"""Weights as a sequence of named arrays."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,47 +11,44 @@ from gatework.formats.schemes import Scheme, scheme
 
 type Weights = dict[str, tuple[Part, ...]]
 type Formats = dict[str, list[str]]
+type Shapes = dict[str, jax.ShapeDtypeStruct]
 
 _DENSE = "dense"
 
 
-def flattened(weights: Weights) -> tuple[dict[str, Any], Formats]:
-    """The arrays, and each part's format: "dense", or such as "affine4/64" with a group size."""
-    arrays: dict[str, Any] = {}
-    formats: Formats = {path: [] for path in weights}
-    for path, parts in weights.items():
-        for index, part in enumerate(parts):
-            packing = part.scheme if isinstance(part, Packed) else None
-            formats[path].append("{}/{}".format(*packing) if packing else _DENSE)
-            arrays.update(zip(_names(path, index, packing), jax.tree.leaves(part), strict=True))
-    return arrays, formats
-
-
-def gathered(arrays: Mapping[str, Any], formats: Formats) -> Weights:
-    def part(path: str, index: int, format: str) -> Part:
-        name, _, group_size = format.partition("/")
-        packing = None if format == _DENSE else scheme(name, int(group_size))
-        values = tuple(arrays[name] for name in _names(path, index, packing))
-        return Packed(values, packing) if packing else values[0]
-
+def formats_of(weights: Weights) -> Formats:
+    """Each part's format: "dense", or such as "affine4/64" with a group size."""
     return {
-        path: tuple(part(path, *numbered) for numbered in enumerate(parts))
-        for path, parts in formats.items()
+        path: ["{}/{}".format(*p.scheme) if isinstance(p, Packed) else _DENSE for p in parts]
+        for path, parts in weights.items()
     }
 
 
-def _names(path: str, index: int, packing: Scheme | None) -> list[str]:
-    leaves = {None: ["values"], Q8_0: ["blocks"]}.get(packing, ["codes", "scales", "biases"])
-    return [f"{path}.{index}.{leaf}" for leaf in leaves]
+def names_of(formats: Formats) -> list[str]:
+    """In the order of the weights, and of each one's leaves."""
+    return [
+        f"{path}.{index}.{leaf}"
+        for path, parts in formats.items()
+        for index, format in enumerate(parts)
+        for leaf in _leaves(_scheme(format))
+    ]
 
 
-def checkpointer() -> Any:
-    """One for host arrays, which waits for no other process."""
-    import orbax.checkpoint as orbax
+def gathered(arrays: Iterator[Any], formats: Formats) -> Iterator[tuple[str, tuple[Part, ...]]]:
+    """Each path and its parts, from arrays that come in the order of `names_of`."""
 
-    process = jax.process_index()
-    alone = orbax.options.MultiprocessingOptions(primary_host=process, active_processes={process})
-    handler = orbax.PyTreeCheckpointHandler(
-        use_ocdbt=True, use_zarr3=True, use_compression=False, multiprocessing_options=alone
-    )
-    return orbax.Checkpointer(handler, multiprocessing_options=alone)
+    def part(packing: Scheme | None) -> Part:
+        values = tuple(itertools.islice(arrays, len(_leaves(packing))))
+        return Packed(values, packing) if packing else values[0]
+
+    for path, parts in formats.items():
+        yield path, tuple(part(_scheme(format)) for format in parts)
+
+
+def _scheme(format: str) -> Scheme | None:
+    name, _, group_size = format.partition("/")
+    return None if format == _DENSE else scheme(name, int(group_size))
+
+
+def _leaves(packing: Scheme | None) -> list[str]:
+    return {None: ["values"], Q8_0: ["blocks"]}.get(packing, ["codes", "scales", "biases"])

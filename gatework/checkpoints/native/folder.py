@@ -13,24 +13,28 @@ from pathlib import Path
 
 import filelock
 
+from gatework.atomic import flush_folder
 from gatework.checkpoints.native.manifest import DATA, LOCK, NAME, Manifest
+
+# Beside hidden files, what a system puts in a folder that its user thinks is empty.
+_CLUTTER = "thumbs.db", "desktop.ini", "lost+found", "icon\r"
 
 
 @contextlib.contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """Gives an empty data folder, in which the caller leaves the manifest too."""
     check_ours(folder)
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.resolve().mkdir(parents=True, exist_ok=True)  # a link may lead to no folder yet
     with filelock.FileLock(folder / LOCK):  # or one save would sweep away another's data
         _sweep(folder)
         try:
             data = folder / f"gatework-{secrets.token_hex(8)}"
             data.mkdir()
             yield data
-            for path in *data.rglob("*"), data, folder:
+            for path in *data.rglob("*"), data, folder, folder.parent:
                 _flush(path)
             (data / NAME).replace(folder / NAME)
-            _flush(folder)
+            flush_folder(folder)
         finally:
             _sweep(folder)
 
@@ -43,13 +47,16 @@ def check_ours(folder: Path) -> None:
             Manifest.read(folder / NAME)
         except ValueError as error:
             raise FileExistsError(f"save: {folder} is left as it is, because {error}") from None
-    elif not folder.is_dir() or not all(
-        path.name in (LOCK, NAME) or DATA.fullmatch(path.name) for path in folder.iterdir()
-    ):
+    elif not folder.is_dir() or any(_is_foreign(path.name) for path in folder.iterdir()):
         raise FileExistsError(
             f"save: {folder} exists and is not a gatework checkpoint, so it is left as it is. "
             "Name a new or empty folder."
         )
+
+
+def _is_foreign(name: str) -> bool:
+    ours = name in (LOCK, NAME) or DATA.fullmatch(name)
+    return not (ours or name.startswith(".") or name.lower() in _CLUTTER)
 
 
 def _sweep(folder: Path) -> None:
@@ -61,9 +68,8 @@ def _sweep(folder: Path) -> None:
 
 
 def _flush(path: Path) -> None:
-    if path.is_file() or os.name == "posix":  # Windows cannot open a folder
-        descriptor = os.open(path, os.O_RDWR if path.is_file() else os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    if path.is_dir():
+        flush_folder(path)
+        return
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())

@@ -12,24 +12,27 @@ from typing import Any
 
 import numpy as np
 
-from gatework.checkpoints.files import check_inside, read_json
+from gatework.checkpoints.files import check_inside, damaged
+from gatework.checkpoints.native import checksums
 from gatework.formats import Precision
 
 NAME, LOCK = "gatework.json", "gatework.lock"
 DATA = re.compile(r"gatework-[0-9a-f]{16}")
-VERSION = 1
+VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
     """
     Attributes:
-        data: the name of the folder that holds `weights/N` and `tokenizer`.
+        data: the name of the folder that holds `weights` and `tokenizer`.
         files: the size of each file in that folder.
+        checksums: for each file, one checksum; for weights, the header's and then each array's.
         stand_ins: for a linear layer's path, the module that takes its place.
-        weights: for each N, the format of each part of each weight there.
+        weights: for each batch in `weights`, the format of each part of each weight there.
     """
 
+    version: int
     config: dict[str, Any]
     generation_config: dict[str, Any]
     precision: dict[str, Any]
@@ -37,29 +40,50 @@ class Manifest:
     data: str
     files: dict[str, int]
     weights: list[dict[str, list[str]]]
+    checksums: dict[str, list[int]]
 
     def write(self, path: Path) -> None:
-        entries = {"format": "gatework", "version": VERSION, **vars(self)}
+        entries = {"format": "gatework", **vars(self)}
+        entries["checksum"] = checksums.of_json(entries)
         path.write_text(json.dumps(entries, indent=1) + "\n")
 
     @staticmethod
     def read(path: Path) -> "Manifest":
-        entries = read_json(path)
-        version = entries.get("version")
-        if entries.get("format") != "gatework" or type(version) is not int or version < 1:
-            raise ValueError(f"{path} is not the manifest of a gatework checkpoint.")
-        if version > VERSION:
-            raise ValueError(
-                f"{path} has format version {version}, and this gatework reads up to {VERSION}. "
-                "Upgrade gatework."
-            )
+        entries = {"checksums": {}} | _checked_entries(path)
         for field in dataclasses.fields(Manifest):
             kind: Any = getattr(field.type, "__origin__", field.type)
             if not isinstance(entries.get(field.name), kind):
                 raise ValueError(f"{path} is damaged: {field.name} must be a {kind.__name__}.")
-        for name in entries["data"], *entries["files"]:
+        manifest = Manifest(*(entries[field.name] for field in dataclasses.fields(Manifest)))
+        for name in manifest.data, *manifest.files:
             check_inside(name, path)
-        return Manifest(*(entries[field.name] for field in dataclasses.fields(Manifest)))
+        for name, size in manifest.files.items():
+            summed = manifest.version == 1 or isinstance(manifest.checksums.get(name), list)
+            if type(size) is not int or not summed:
+                raise ValueError(f"{path} is damaged: {name} lacks its size or its checksums.")
+        return manifest
+
+
+def _checked_entries(path: Path) -> dict[str, Any]:
+    try:
+        entries = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"is damaged: it is not valid JSON ({error})") from None
+    ours = isinstance(entries, dict) and entries.get("format") == "gatework"
+    if not ours or type(version := entries.get("version")) is not int or version < 1:
+        raise ValueError(f"{path} is damaged, or is not the manifest of a gatework checkpoint.")
+    if version > VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this gatework reads up to {VERSION}. "
+            "Upgrade gatework. If no release wrote that version, the file is damaged."
+        )
+    checksum = entries.pop("checksum", None)
+    if (version > 1 or checksum is not None) and checksum != checksums.of_json(entries):
+        raise ValueError(
+            f"{path} is damaged, or was edited: it differs from what was saved. Copy it again. "
+            "To change a setting, load the model, change it and save it."
+        )
+    return entries
 
 
 def precision_entries(precision: Precision) -> dict[str, Any]:

@@ -1,7 +1,11 @@
 """Writes a model in our own format."""
 
 import collections
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,102 +13,149 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from gatework.checkpoints.checkpoint import Packed, Part
-from gatework.checkpoints.native import arrays, manifest, structure
+from gatework.atomic import Location, expanded
+from gatework.checkpoints.checkpoint import Packed
+from gatework.checkpoints.native import arrays, checksums, manifest, structure, version2
 from gatework.checkpoints.native.folder import replacing
-from gatework.checkpoints.native.reading import faults_of
-from gatework.checkpoints.sources import Location
+from gatework.checkpoints.native.reading import faults_of, read_at
 from gatework.formats import Quantized
 from gatework.layers import Decoder
 from gatework.layers.weights import bytes_of, named_weights, parts_of
 from gatework.models.config import Config
 from gatework.ops import checks
 
-# Weights go to the host and to Orbax in batches of about this size, and come back so.
-_BATCH_BYTES = 2**28
+# A file holds a batch of weights up to this size. A load keeps every file open, so they are few.
+_BATCH_BYTES = 4 * 10**9
 
 
 def save(path: Location, model: Decoder, tokenizer: Any = None) -> None:
     """Writes a folder that `load` reads back bit for bit.
 
     `path` is a new or empty folder, or an earlier checkpoint, which stays whole until the new one
-    is. If the model is spread over several processes, all must call this, and the first writes.
+    has been read back. If the model is spread over several processes, all must call this, and the
+    first writes.
     """
     if not isinstance(model, Decoder):
         raise TypeError(f"save: model is a {type(model).__name__}; call save(path, model).")
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"save: tokenizer is a {type(tokenizer).__name__}, not a transformers one.")
-    if path == "" or "://" in str(path):
+    if path == "" or re.match(r"[A-Za-z][\w+.-]*://", str(path)):
         raise ValueError(f"save: path={path!r} must be a folder on disk.")
     if checks.is_traced(model):
         raise TypeError("save: the model is traced; call save outside jit and grad.")
     stand_ins, blank = structure.describe(model)
-    weights = {name: structure.at(model, name).get_value() for name, _ in named_weights(blank)}
-    if faults := faults_of(blank, {name: parts_of(value) for name, value in weights.items()}):
+    weights = {
+        name: parts_of(structure.at(model, name).get_value()) for name, _ in named_weights(blank)
+    }
+    if faults := faults_of(blank, weights):
         raise ValueError(f"save: the weights do not fit model.config: {'; '.join(faults[:5])}.")
+    batches = _batches(weights)
     description = {
         "config": dict(Config(model.config)),
         "generation_config": dict(Config(model.generation_config)),
         "precision": manifest.precision_entries(model.precision),
         "stand_ins": stand_ins,
     }
-    folder, batches = Path(path).expanduser().absolute(), _batches(weights)
+    folder, values = expanded(path).absolute(), _on_host(weights)
     if not any(map(_is_spread, jax.tree.leaves(weights))):
-        _write(folder, description, batches, tokenizer)
+        _replace(folder, description, batches, values, tokenizer)
         return
     written = False
     try:
         if jax.process_index() == 0:
-            _write(folder, description, batches, tokenizer)
+            _replace(folder, description, batches, values, tokenizer)
             written = True
     finally:
-        # Each batch is gathered by all processes together, even after the first has failed.
-        collections.deque(batches, maxlen=0)
+        # Each weight is gathered by all processes together, even after the first has failed.
+        collections.deque(values, maxlen=0)
         written = bool(multihost_utils.broadcast_one_to_all(np.int32(written)))
     if not written:
         raise OSError(f"save: process 0 could not write {folder}; its error says why.")
 
 
-def _write(
-    folder: Path, description: dict[str, Any], batches: Iterable[arrays.Weights], tokenizer: Any
+def _replace(
+    folder: Path,
+    description: dict[str, Any],
+    batches: list[arrays.Weights],
+    values: Iterator[np.ndarray],
+    tokenizer: Any,
 ) -> None:
     with replacing(folder) as data:
         try:
-            if tokenizer is not None:
-                tokenizer.save_pretrained(data / "tokenizer")
-            formats = []
-            for index, batch in enumerate(batches):
-                named, kinds = arrays.flattened(batch)
-                with arrays.checkpointer() as checkpointer:
-                    checkpointer.save(data / "weights" / str(index), named)
-                formats.append(kinds)
-            files = [file for file in sorted(data.rglob("*")) if file.is_file()]
-            sizes = {file.relative_to(data).as_posix(): file.stat().st_size for file in files}
-            entries = manifest.Manifest(**description, data=data.name, files=sizes, weights=formats)
-            entries.write(data / manifest.NAME)
-        except Exception as error:  # a full disk is a ValueError in Orbax, and bare in tokenizers
-            reason = str(error).partition(" [")[0]
+            sums = _write_tokenizer(data, tokenizer) | _write_weights(data, batches, values)
+            manifest.Manifest(
+                version=manifest.VERSION,
+                data=data.name,
+                files={name: (data / name).stat().st_size for name in sums},
+                weights=list(map(arrays.formats_of, batches)),
+                checksums=sums,
+                **description,
+            ).write(data / manifest.NAME)
+        except Exception as error:  # a full disk is a bare one in tokenizers
             raise OSError(
-                f"save: could not write {folder} ({reason}). Any earlier checkpoint there is "
+                f"save: could not write {folder} ({error}). Any earlier checkpoint there is "
                 "whole. Check that the disk has room for both."
+            ) from error
+        try:
+            collections.deque(read_at(data / manifest.NAME, folder).weights(None), maxlen=0)
+        except (OSError, ValueError) as error:
+            raise OSError(
+                f"save: what was written to {folder} does not load, and was removed. Any earlier "
+                f"checkpoint there is whole. Reading it back gave: {error}"
             ) from error
 
 
-def _batches(weights: Mapping[str, Any]) -> Iterator[arrays.Weights]:
-    batch: arrays.Weights = {}
-    for path, weight in weights.items():
-        batch[path] = tuple(map(_on_host, parts_of(weight)))
-        if bytes_of(batch) >= _BATCH_BYTES:
-            yield batch
-            batch = {}
-    if batch:
-        yield batch
+def _write_tokenizer(data: Path, tokenizer: Any) -> dict[str, list[int]]:
+    if tokenizer is None:
+        return {}
+    with tempfile.TemporaryDirectory() as plain:  # tokenizers cannot write to every path
+        tokenizer.save_pretrained(plain)
+        names = [file.relative_to(plain) for file in Path(plain).rglob("*") if file.is_file()]
+        for name in names:
+            (data / "tokenizer" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(plain / name, data / "tokenizer" / name)
+        return {f"tokenizer/{n.as_posix()}": [checksums.of_file(plain / n)] for n in sorted(names)}
 
 
-def _on_host(part: Any) -> Part:
-    # Whole, since a shard of the packed layout need not be a shard of the stored one.
-    whole = jax.tree.map(_whole, part)
-    return jax.tree.map(np.asarray, Packed.of(whole)) if isinstance(part, Quantized) else whole
+def _write_weights(
+    data: Path, batches: list[arrays.Weights], values: Iterator[np.ndarray]
+) -> dict[str, list[int]]:
+    (data / "weights").mkdir()
+    sums = {}
+    for index, batch in enumerate(batches):
+        names, file = arrays.names_of(arrays.formats_of(batch)), version2.weights_file(index)
+        shapes = dict(zip(names, jax.tree.leaves(list(batch.values())), strict=True))
+        sums[file] = version2.write(data / file, shapes, itertools.islice(values, len(names)))
+    return sums
+
+
+def _batches(weights: Mapping[str, tuple[Any, ...]]) -> list[arrays.Weights]:
+    """What each file will hold, with shapes in the place of arrays."""
+    batches: list[arrays.Weights] = []
+    room = 0
+    for path, parts in weights.items():
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), parts)
+        if odd := [x.dtype for x in jax.tree.leaves(shapes) if x.dtype not in version2.DTYPE_CODES]:
+            raise TypeError(f"save: {path} has dtype {odd[0]}; cast it to a wider one.")
+        stored = tuple(
+            jax.eval_shape(Packed.of, part) if isinstance(part, Quantized) else part
+            for part in shapes
+        )
+        if bytes_of(stored) > room:
+            batches.append({})
+            room = _BATCH_BYTES
+        batches[-1][path] = stored
+        room -= bytes_of(stored)
+    return batches
+
+
+def _on_host(weights: Mapping[str, tuple[Any, ...]]) -> Iterator[np.ndarray]:
+    """Each array to store, fetched only when it is needed."""
+    for part in itertools.chain.from_iterable(weights.values()):
+        # Whole, since a shard of the packed layout need not be a shard of the stored one.
+        whole = jax.tree.map(_whole, part)
+        stored = Packed.of(whole) if isinstance(part, Quantized) else whole
+        yield from map(np.asarray, jax.tree.leaves(stored))
 
 
 def _whole(array: Any) -> np.ndarray:

@@ -1,0 +1,131 @@
+"""The data of format version 2: safetensors files, with a checksum for each header and array.
+
+The safetensors library writes a file only from arrays that are all in memory, and reads one only
+by its name. Here arrays pass one at a time, and a file stays readable after a save has removed it.
+"""
+
+import concurrent.futures
+import contextlib
+import json
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from gatework.checkpoints.files import blaming, check_present, damaged
+from gatework.checkpoints.native import checksums
+from gatework.checkpoints.native.arrays import Shapes
+from gatework.checkpoints.native.manifest import Manifest
+
+DTYPE_CODES: dict[np.dtype, str] = {
+    np.dtype(f"{kind}{bits // 8}"): f"{kind.upper()}{bits}"
+    for kind, widths in {"u": (8, 16, 32, 64), "i": (8, 16, 32, 64), "f": (16, 32, 64)}.items()
+    for bits in widths
+} | {
+    np.dtype(ml_dtypes.bfloat16): "BF16",
+    np.dtype(ml_dtypes.float8_e4m3fn): "F8_E4M3",
+    np.dtype(ml_dtypes.float8_e5m2): "F8_E5M2",
+}
+_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+_LENGTH_BYTES = 8  # a file starts with the length of its header
+_MOST_HEADER_BYTES = 10**8  # as in the safetensors library
+
+
+def weights_file(index: int) -> str:
+    return f"weights/{index}.safetensors"
+
+
+def write(path: Path, shapes: Shapes, arrays: Iterable[np.ndarray]) -> list[int]:
+    """Gives the checksums of the header and of each array. `arrays` follows `shapes`."""
+    entries, end = {}, 0
+    for name, x in shapes.items():
+        start, end = end, end + x.size * x.dtype.itemsize
+        code = DTYPE_CODES[x.dtype]
+        entries[name] = {"dtype": code, "shape": x.shape, "data_offsets": (start, end)}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % _LENGTH_BYTES)
+    header = len(header).to_bytes(_LENGTH_BYTES, "little") + header
+    with path.open("xb") as file:
+        file.write(header)
+        sums = [checksums.of_bytes(header)]
+        for array in map(_as_bytes, arrays):
+            file.write(array)
+            sums.append(checksums.of_bytes(array))
+    return sums
+
+
+class _Place(NamedTuple):
+    path: Path
+    file: BinaryIO
+    start: int
+    checksum: int
+
+
+class Reader:
+    """Checks the tokenizer's files and every header at once, and each array as it is read."""
+
+    def __init__(self, data: Path, manifest: Manifest) -> None:
+        self.shapes: Shapes = {}
+        self._places: dict[str, _Place] = {}
+        self._files = contextlib.ExitStack()
+        weakref.finalize(self, self._files.close)
+        weights = set(map(weights_file, range(len(manifest.weights))))
+        for name, size in manifest.files.items():
+            check_present(path := data / name)
+            if name in weights:
+                self._open(path, size, manifest.checksums[name])
+            elif [checksums.of_file(path)] != manifest.checksums[name]:
+                raise _mismatch(path, "its content")
+
+    def read(self, names: list[str]) -> Iterator[np.ndarray]:
+        """Another thread checks each array while the next is read, so that checking is hidden."""
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            checking: list[concurrent.futures.Future[np.ndarray]] = []
+            for name in names:
+                checking.append(thread.submit(self._checked, name, self._unchecked(name)))
+                if len(checking) > 1:
+                    yield checking.pop(0).result()
+            while checking:
+                yield checking.pop(0).result()
+
+    def _open(self, path: Path, written: int, sums: list[int]) -> None:
+        file = self._files.enter_context(path.open("rb"))
+        if (size := os.fstat(file.fileno()).st_size) != written:
+            raise damaged(path, f"is damaged: it has {size} bytes, and {written} were written")
+        length = file.read(_LENGTH_BYTES)
+        header = file.read(min(int.from_bytes(length, "little"), _MOST_HEADER_BYTES))
+        if [checksums.of_bytes(length + header)] != sums[:1]:
+            raise _mismatch(path, "its header")
+        with blaming(path):
+            for (name, entry), checksum in zip(json.loads(header).items(), sums[1:], strict=True):
+                self.shapes[name] = jax.ShapeDtypeStruct(entry["shape"], _DTYPES[entry["dtype"]])
+                start = file.tell() + entry["data_offsets"][0]
+                self._places[name] = _Place(path, file, start, checksum)
+
+    def _unchecked(self, name: str) -> np.ndarray:
+        place, array = (
+            self._places[name],
+            np.empty(self.shapes[name].shape, self.shapes[name].dtype),
+        )
+        with blaming(place.path):
+            place.file.seek(place.start)
+            place.file.readinto(_as_bytes(array))  # type: ignore[attr-defined]
+        return array
+
+    def _checked(self, name: str, array: np.ndarray) -> np.ndarray:
+        if checksums.of_bytes(_as_bytes(array)) != self._places[name].checksum:
+            raise _mismatch(self._places[name].path, name)
+        return array
+
+
+def _as_bytes(array: np.ndarray) -> memoryview:
+    return array.ravel().view(np.uint8).data
+
+
+def _mismatch(path: Path, what: str) -> ValueError:
+    return damaged(path, f"is damaged: {what} differs from what was saved")
