@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
+import jax
 import numpy as np
 
 _RUN = """
@@ -24,3 +26,9 @@ def run_with_jax_alone(calls):
         np.savez(f"{file}.in.npz", *arrays)
     subprocess.run([sys.executable, "-c", _RUN, *calls], check=True)
     return [list(np.load(f"{file}.out.npz").values()) for file in calls]
+
+
+def assert_names_no_folder(file):
+    """Of this checkout, of Python or of its packages."""
+    for folder in Path(__file__).parents[1], Path(jax.__file__).parents[1], sys.base_prefix:
+        assert f"{folder}/".encode() not in file.read_bytes()

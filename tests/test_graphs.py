@@ -1,3 +1,4 @@
+import errno
 from pathlib import Path
 
 import jax
@@ -8,7 +9,8 @@ import pytest
 from gatework import graphs, ops
 from gatework.formats.schemes import quantize_array, scheme
 from gatework.graphs import compiled
-from tests.exported import run_with_jax_alone
+from tests.exported import assert_names_no_folder, run_with_jax_alone
+from tests.files import AWKWARD, files_limited_to
 
 
 def test_shapeless_traces_once_for_each_dtype_rank_and_pattern():
@@ -84,6 +86,51 @@ def test_export_serves_other_sizes(tmp_path):
     (tmp_path / "cut").write_bytes((tmp_path / "swiglu").read_bytes()[:200])
     with pytest.raises(ValueError, match="cut is not a whole exported graph"):
         graphs.load(tmp_path / "cut")
+
+
+def test_a_file_is_replaced_whole_and_any_damage_is_refused(tmp_path):
+    square, x = compiled(lambda x: x * x), np.float32([3])
+    for name in AWKWARD[:2]:
+        square.export(path := tmp_path / name, x)
+    whole = path.read_bytes()
+    assert_names_no_folder(path)
+    with pytest.raises(OSError) as error, files_limited_to(100):
+        compiled(lambda x: -x).export(path, x)
+    assert error.value.errno == errno.EFBIG and graphs.load(path)(x) == 9
+    assert len(list(tmp_path.iterdir())) == 2
+
+    def flipped(at):
+        return whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :]
+
+    # Bytes 4 to 11 only say that there is a checksum, and the program is whole without them.
+    damages = [flipped(at) for at in (0, *range(12, len(whole), 7))]
+    damages += [whole[:size] for size in (0, 3, 10, 14, 200, len(whole) - 1)]
+    for damaged in *damages, bytes(512) + whole[512:], whole[:-512] + bytes(512):
+        (tmp_path / "copy").write_bytes(damaged)
+        with pytest.raises(ValueError, match="copy is not a whole exported graph: it is damaged"):
+            graphs.load(tmp_path / "copy")
+
+
+def test_graphs_run_with_jit_disabled(tmp_path):
+    seen = []
+
+    @compiled(shapeless=True, static_argnames="power")
+    def raised(x, power):
+        seen.append(float(x[0]))  # which no tracer allows
+        return x**power
+
+    gate, x = np.float32([[1, -2]]), np.float32([[3, 4]])
+    sigmoid = 1 / (1 + np.exp(-np.float64(gate)))
+    with jax.disable_jit():
+        assert raised(jnp.float32([3, 4]), power=2).tolist() == [9, 16] and seen == [3]
+        np.testing.assert_allclose(graphs.swiglu(gate, x), gate * sigmoid * x, rtol=1e-6)
+        weights = np.ones(2, np.float32), np.eye(2, dtype=np.float32), np.ones(2, np.float32)
+        assert graphs.affine_router(x, *weights, k=1, backend="xla").indices.tolist() == [[1]]
+        graphs.sigmoid_gate.export(tmp_path / "gate", gate, x)
+        loaded = graphs.load(tmp_path / "gate")
+        np.testing.assert_allclose(loaded(gate, x), sigmoid * x, rtol=1e-6)
+        slope = jax.grad(lambda x: loaded(gate, x).sum())(x)
+        np.testing.assert_allclose(slope, sigmoid, rtol=1e-6)
 
 
 def test_jax_alone_runs_every_built_in_graph_at_new_sizes(tmp_path):

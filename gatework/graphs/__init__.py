@@ -8,7 +8,8 @@ from gatework.graphs.activations import (
     sigmoid_gate,
     swiglu,
 )
-from gatework.graphs.graph import Graph, compiled, load
+from gatework.graphs.files import load
+from gatework.graphs.graph import Graph, compiled
 from gatework.graphs.router import affine_router
 
 __all__ = [

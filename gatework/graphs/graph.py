@@ -1,23 +1,19 @@
-"""The `compiled` decorator, and graphs as files."""
+"""The `compiled` decorator."""
 
 import collections
 import functools
 import inspect
-import os
-import struct
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypedDict, Unpack, overload
 
 import jax
 
-from gatework.graphs import symbolic
+from gatework.atomic import Location
+from gatework.graphs import files, symbolic
 from gatework.ops.backends import portable
 from gatework.ops.checks import is_traced
 
 type Shapes = str | Sequence[str | None] | None
-
-EXPORT_PLATFORMS = ("cpu", "cuda", "tpu")
 
 
 class _Call(NamedTuple):
@@ -54,14 +50,14 @@ class Graph[**P, R]:
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_traced((args, kwargs)):
             return self._body(*args, **kwargs)
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self._run(*args, **kwargs)
         return self._jitted(*args, **kwargs)
 
     def __repr__(self) -> str:
         return f"<{'shapeless ' * self._shapeless}graph {self._name}>"
 
-    def export(
-        self, path: str | os.PathLike[str], *example_args: Any, **example_kwargs: Any
-    ) -> None:
+    def export(self, path: Location, *example_args: Any, **example_kwargs: Any) -> None:
         """Writes one file for CPU, CUDA and TPU; if the graph is shapeless, for all sizes.
 
         Static arguments are built in. The file takes the arrays, in the order of the signature.
@@ -78,8 +74,11 @@ class Graph[**P, R]:
         shapes = [array.shape for array in types]
         if self._shapeless:
             shapes = self._pattern(types, all_sizes=True).symbolic_shapes()
-        exported = self._trace(call, types, shapes, EXPORT_PLATFORMS, _without_names)
-        Path(path).write_bytes(exported.serialize(vjp_order=1))
+        files.write(
+            path,
+            lambda: self._trace(call, types, shapes, files.EXPORT_PLATFORMS, _without_names),
+            vjp_order=1,
+        )
 
     def _jit(self, function: Callable[..., Any]) -> Any:
         # jit reads the body's signature to match static positions with static names.
@@ -206,35 +205,3 @@ def compiled(
     static: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
     decorate: Any = functools.partial(Graph, shapeless=shapeless, shapes=shapes, **static)
     return decorate if body is None else decorate(body)
-
-
-def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
-    """Reads a file that `Graph.export` or `gatework.export` wrote."""
-    try:
-        exported = jax.export.deserialize(bytearray(Path(path).read_bytes()))
-    except (struct.error, ValueError, TypeError, IndexError, NotImplementedError) as error:
-        raise ValueError(f"{path} is not a whole exported graph; export it again.") from error
-    jitted = jax.jit(exported.call)
-
-    def call(*arrays: Any) -> Any:
-        try:
-            return jitted(*arrays)
-        except ValueError as error:
-            if "refining shapes" not in str(error):  # JAX does not say which, or why
-                raise
-            raise ValueError(_misfit(path, exported, arrays)) from None
-
-    return call
-
-
-def _misfit(path: str | os.PathLike[str], exported: jax.export.Exported, arrays: Any) -> str:
-    pairs = zip(exported.in_avals, jax.tree.leaves(arrays), strict=True)
-    open_shapes = [
-        f"{jax.typeof(array).shape} for {wanted.shape}"
-        for wanted, array in pairs
-        if any(map(jax.export.is_symbolic_dim, wanted.shape))
-    ]
-    return (
-        f"{path} cannot take the shapes {', '.join(open_shapes)}. Sizes of one name must agree "
-        "and be 1 or more, and a model's length must be within its context."
-    )

@@ -1,14 +1,13 @@
 """A model's forward pass as a file that JAX alone can run."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from gatework.graphs.graph import EXPORT_PLATFORMS
+from gatework.atomic import Location
+from gatework.graphs import files
 from gatework.layers.decoder import Decoder
 from gatework.layers.weights import bytes_of
 from gatework.ops.backends import portable
@@ -17,9 +16,7 @@ from gatework.transforms.replace import replace
 _MOST_BUILT_IN = 2**31 - 2**27  # a FlatBuffer holds 2 GiB, and the program needs some
 
 
-def export(
-    path: str | os.PathLike[str], model: Decoder, *, mask: bool = False, weights: bool = True
-) -> None:
+def export(path: Location, model: Decoder, *, mask: bool = False, weights: bool = True) -> None:
     """Writes `model(tokens)` as one file for CPU, CUDA and TPU, for any batch and length.
 
     The file takes int32 tokens [B, T] and gives float32 logits. `graphs.load` reads it.
@@ -49,6 +46,6 @@ def export(
     if not weights:
         inputs.insert(0, [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves])
     function = (lambda *rest: forward(leaves, *rest)) if weights else forward
+    exporter = jax.export.export(jax.jit(function), platforms=files.EXPORT_PLATFORMS)
     with portable(True):
-        exported = jax.export.export(jax.jit(function), platforms=EXPORT_PLATFORMS)(*inputs)
-    Path(path).write_bytes(exported.serialize())
+        files.write(path, lambda: exporter(*inputs))

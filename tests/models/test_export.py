@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 
 import gatework as gw
-from tests.checkpoints import assert_logits, expected, model_of
-from tests.exported import run_with_jax_alone
+from tests.checkpoints import FIXTURES, assert_logits, expected, model_of
+from tests.exported import assert_names_no_folder, run_with_jax_alone
+from tests.files import files_limited_to
 
 
 @pytest.mark.parametrize(
@@ -20,6 +21,7 @@ from tests.exported import run_with_jax_alone
 def test_jax_alone_runs_an_exported_model(tmp_path, names):
     for name in names:
         gw.export(tmp_path / name, model_of(name))
+        assert_names_no_folder(tmp_path / name)
     calls = {tmp_path / name: [expected(name)[0].astype(np.int32)] for name in names}
     for name, [logits] in zip(names, run_with_jax_alone(calls), strict=True):
         assert_logits(logits, expected(name)[1])
@@ -46,3 +48,17 @@ def test_weights_past_a_files_size_are_refused(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="Pass weights=False"):
         gw.export(tmp_path / "model", model_of("llama"))
     assert not (tmp_path / "model").exists()
+
+
+def test_an_export_survives_a_full_disk(tmp_path):
+    (tmp_path / "model").write_bytes(b"earlier")
+    with pytest.raises(OSError, match="Could not write"), files_limited_to(5000), jax.disable_jit():
+        gw.export(tmp_path / "model", model_of("llama"))
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
+
+
+def test_a_model_that_the_first_release_exported_still_runs():
+    """It was exported with weights=False, so the order of a model's leaves must hold too."""
+    tokens, logits = expected("llama")
+    loaded = gw.graphs.load(FIXTURES / "exported_llama.bin")
+    assert_logits(loaded(jax.tree.leaves(model_of("llama")), tokens.astype(np.int32)), logits)
