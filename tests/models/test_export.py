@@ -1,3 +1,5 @@
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -44,7 +46,7 @@ def test_one_file_takes_weights_masks_and_every_size(tmp_path):
 
 
 def test_weights_past_a_files_size_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("gatework.layers.exporting._MOST_BUILT_IN", 1000)
+    monkeypatch.setattr(sys.modules[gw.export.__module__], "_MOST_BUILT_IN", 1000)
     with pytest.raises(ValueError, match="Pass weights=False"):
         gw.export(tmp_path / "model", model_of("llama"))
     assert not (tmp_path / "model").exists()

@@ -49,7 +49,7 @@ class Manifest:
 
     @staticmethod
     def read(path: Path) -> "Manifest":
-        entries = {"checksums": {}} | _checked_entries(path)
+        entries: dict[str, Any] = {"checksums": {}, **_checked_entries(path)}
         for field in dataclasses.fields(Manifest):
             kind: Any = getattr(field.type, "__origin__", field.type)
             if not isinstance(entries.get(field.name), kind):

@@ -4,12 +4,13 @@ The safetensors library writes a file only from arrays that are all in memory, a
 by its name. Here arrays pass one at a time, and a file stays readable after a save has removed it.
 """
 
-import concurrent.futures
+import collections
 import contextlib
 import json
 import os
 import weakref
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -34,6 +35,7 @@ DTYPE_CODES: dict[np.dtype, str] = {
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 _LENGTH_BYTES = 8  # a file starts with the length of its header
 _MOST_HEADER_BYTES = 10**8  # as in the safetensors library
+_READ_AHEAD_BYTES = 2**28
 
 
 def weights_file(index: int) -> str:
@@ -83,15 +85,18 @@ class Reader:
                 raise _mismatch(path, "its content")
 
     def read(self, names: list[str]) -> Iterator[np.ndarray]:
-        """Another thread checks each array while the next is read, so that checking is hidden."""
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            checking: list[concurrent.futures.Future[np.ndarray]] = []
+        """Another thread checks each array while later ones are read and earlier ones placed."""
+        checking: collections.deque[tuple[int, Future[np.ndarray]]] = collections.deque()
+        with ThreadPoolExecutor(1) as thread:
             for name in names:
-                checking.append(thread.submit(self._checked, name, self._unchecked(name)))
-                if len(checking) > 1:
-                    yield checking.pop(0).result()
+                array = self._unchecked(name)
+                checking.append((array.nbytes, thread.submit(self._checked, name, array)))
+                while len(checking) > 1 and (
+                    checking[0][1].done() or sum(size for size, _ in checking) > _READ_AHEAD_BYTES
+                ):
+                    yield checking.popleft()[1].result()
             while checking:
-                yield checking.pop(0).result()
+                yield checking.popleft()[1].result()
 
     def _open(self, path: Path, written: int, sums: list[int]) -> None:
         file = self._files.enter_context(path.open("rb"))
