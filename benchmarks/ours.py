@@ -24,7 +24,7 @@ from benchmarks.workloads import (
 from gatework import ops
 from gatework.formats import Quantized
 from gatework.ops import backends
-from gatework.ops.delta_inputs import delta_inputs
+from gatework.ops.prepare_delta import prepare_delta
 from gatework.ops.tiles import for_kernel, worth_sorting
 
 
@@ -68,7 +68,7 @@ def delta_layer(work, backend, projected, history, *rest):
 
     @jax.jit
     def in_place(x, weights):
-        inputs, history[...] = delta_inputs(x, history[...], *weights, keys=keys, backend=backend)
+        inputs, history[...] = prepare_delta(x, history[...], *weights, keys=keys, backend=backend)
         token = (array[:, 0] for array in inputs)
         out, state[...] = ops.gated_delta_step(*token, state[...], backend=backend)
         return out
@@ -109,7 +109,7 @@ def grouped(work, backend, x, weights, experts):
     if backend == "xla":
         return None
     if backend == "gpu" and not worth_sorting(experts[:, None], len(weights)):
-        each_row = backends.kernels("gpu", "row_products").each_row
+        each_row = backends.kernels("gpu", "products").each_row
         return timed(lambda *a: [each_row(*a, x.dtype)[:, 0]], x, weights, experts[:, None])
     tiles = for_kernel(backend, experts[:, None], x.dtype, weights)
     call = backends.kernels(backend, "products").grouped

@@ -21,7 +21,7 @@ from gatework.layers.run import Run
 from gatework.layers.weights import Blank
 from gatework.ops.backends import Backend
 from gatework.ops.convolution import History
-from gatework.ops.delta_inputs import Inputs, delta_inputs, heads_and_gates
+from gatework.ops.prepare_delta import Inputs, from_convolved, prepare_delta
 
 _TOKENS, _STATE, _ROWS = "batch - heads", "batch heads", "batch"
 
@@ -104,16 +104,17 @@ class GatedDelta(nnx.Module):
     def _inputs(
         self, projected: Array, history: History, run: Run, split: Split
     ) -> tuple[Inputs, History]:
-        tables = self.a_log[...], self.dt_bias[...]
-        # A user may have put a module of their own in the convolution's place.
-        plain = type(self.conv) is Convolution and self.conv.bias is None
-        if plain and run.length == 1 and run.counts is None and run.mesh is None:
+        tables, keys, counts = (self.a_log[...], self.dt_bias[...]), self.keys, run.counts
+        # Left to itself, XLA would split the history by heads too.
+        by_rows = None if run.mesh is None else lambda qkv: split.constrain(qkv, _ROWS)
+        if type(self.conv) is Convolution and self.conv.bias is None:
             arrays = projected, history, self.conv.weight[...], *tables
-            return delta_inputs(*arrays, keys=self.keys, backend=run.backend)
-        qkv, history = self.conv(projected[..., : self.parts[0]], history, run)
-        qkv = split.constrain(jax.nn.silu(qkv), _ROWS)  # or XLA would split the history too
-        inputs = heads_and_gates(qkv, projected, *tables, self.keys)
-        return _without_padding(inputs, run), history
+            return prepare_delta(
+                *arrays, keys=keys, counts=counts, constrain=by_rows, backend=run.backend
+            )
+        # A user has put a module of their own in the convolution's place.
+        convolved, history = self.conv(projected[..., : self.parts[0]], history, run)
+        return from_convolved(convolved, projected, *tables, keys, counts, by_rows), history
 
 
 def _lagging(
@@ -125,17 +126,9 @@ def _lagging(
 ) -> tuple[Array, Array, Inputs]:
     """The outputs, and the state and pending tokens after them. As many tokens leave as come."""
     both = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), pending, inputs)
-    leaving = _without_padding(jax.tree.map(lambda x: x[:, : run.length], both), run)
+    leaving = jax.tree.map(lambda x: x[:, : run.length], both).without_padding(run.counts)
     pending = jax.tree.map(lambda old, new: shifted_in(old, new, run.counts), pending, inputs)
     return rule(both, state)[0][:, -run.length :], rule(leaving, state)[1], pending
-
-
-def _without_padding(inputs: Inputs, run: Run) -> Inputs:
-    if (real := run.real) is None:
-        return inputs
-    # Padding is finite, so these two zeros leave the state as it is.
-    g, beta = (jnp.where(real[..., None], y, 0) for y in (inputs.g, inputs.beta))
-    return inputs._replace(g=g, beta=beta)
 
 
 def _delta_rule(backend: Backend, inputs: Inputs, state: Array) -> tuple[Array, Array]:

@@ -22,7 +22,8 @@ from gatework.pallas_kernels.arrays import round_up
 
 type Activation = Callable[[Array, Array], Array]
 
-_FEW_PAIRS, _LARGEST_TILE = 64, 512
+_FEW_PAIRS = 64  # of token and expert: up to this many are not sorted into tiles
+_MOST_TILE_ROWS = 512
 # An accelerator takes many tiles at once, each with a gathered copy of its expert.
 _GATHERED_BYTES = 2**28
 
@@ -140,7 +141,7 @@ def _in_tiles(
 ) -> Float[Array, "pairs D"]:
     """For many tokens: a loop over tiles."""
     count, width = down.shape[:2]
-    tile_rows, most_tiles = tiling(chosen.size, count, 1, _LARGEST_TILE)
+    tile_rows, most_tiles = tiling(chosen.size, count, 1, _MOST_TILE_ROWS)
 
     def run_tile(inputs: Float[Array, "rows D"], expert: Int32[Array, ""]) -> Array:
         gate, up = jnp.split(product(rows.dtype, inputs, gate_up[expert]), 2, axis=-1)
@@ -188,7 +189,7 @@ def _through_kernel(
     backend: str, settings: _Settings, rows: Array, chosen: Chosen, gate_up: Weight, down: Weight
 ) -> Float[Array, "pairs D"]:
     if backend == "gpu" and not worth_sorting(chosen, down.shape[0]):
-        each_row = kernels("gpu", "row_products").each_row
+        each_row = kernels("gpu", "products").each_row
         both = each_row(rows, gate_up, chosen, rows.dtype).reshape(chosen.size, -1)
         hidden = settings.activation(*jnp.split(both, 2, axis=-1)).astype(rows.dtype)
         return each_row(hidden, down, chosen.reshape(-1, 1), jnp.float32)[:, 0]

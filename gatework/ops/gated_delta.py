@@ -25,8 +25,8 @@ _Arrays = tuple[Array, Array, Array, Array, Array, Array]  # q, k, v, g, beta an
 
 # exp of this is 0 in float32: the strongest decay, and a restart, with no infinity to subtract.
 _FORGET = -105.0
-_KERNEL_CHUNK, _TENSOR_CORE_SIZE, _KERNEL_KEY_SIZE = 64, 128, 256
-_TPU_CHUNK = 128
+_KERNEL_CHUNK, _TPU_CHUNK = 64, 128  # tokens: exactly on the tensor cores; at most on a TPU
+_TENSOR_CORE_SIZE, _KERNEL_KEY_SIZE = 128, 256  # the largest heads
 _RECURRENT_TILE = 8, 32  # keys and values: the token-by-token kernel pads a state to these
 
 
@@ -216,7 +216,8 @@ def _sequence_gpu(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
     # The backward kernels keep each chunk's state, as a trace does.
     fits = _sequence_largest(settings._replace(trace=True), q, k, v) < TOO_MANY_ELEMENTS
     if suits and fits and _on_tensor_cores(settings, q, k, v):
-        return kernels("gpu", "delta_backward").differentiable(*settings[:2], *arrays)
+        differentiable = kernels("gpu", "gated_delta.backward").differentiable
+        return differentiable(settings.scale, settings.tiled, *arrays)
     return _forward_gpu(settings, *arrays)
 
 
@@ -229,15 +230,15 @@ def _on_tensor_cores(settings: _Settings, q: Array, k: Array, v: Array) -> bool:
 def _forward_gpu(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
     scale, tiled, chunk_size, trace = settings
     if _on_tensor_cores(settings, *arrays[:3]):
-        chunked = kernels("gpu", "delta_chunked").chunked
+        chunked = kernels("gpu", "gated_delta.chunked").chunked
         return chunked(*arrays, scale=scale, tiled=tiled, trace=trace)[0]
-    recurrent = kernels("gpu", "delta_recurrent").recurrent
+    recurrent = kernels("gpu", "gated_delta.recurrent").recurrent
     return recurrent(*arrays, scale=scale, tiled=tiled, trace_every=chunk_size if trace else None)
 
 
 @with_gradient_of(_sequence_xla)
 def _sequence_tpu(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
-    from gatework.pallas_kernels.tpu.delta_chunked import chunked
+    from gatework.pallas_kernels.tpu.gated_delta.chunked import chunked
 
     return chunked(*_fold_marks(*arrays), **settings._asdict())
 
@@ -248,7 +249,7 @@ def _step_xla(settings: _Settings, *arrays: Array) -> tuple[Array, Array]:
 
 @with_gradient_of(_step_xla)
 def _step_gpu(settings: _Settings, *arrays: Array) -> tuple[Array, Array]:
-    from gatework.pallas_kernels.gpu.delta_recurrent import recurrent
+    from gatework.pallas_kernels.gpu.gated_delta.recurrent import recurrent
 
     q, k, v, g, beta = (x[:, None] for x in arrays[:5])
     out, state = recurrent(q, k, v, g, beta, arrays[5], scale=settings.scale, tiled=settings.tiled)
@@ -257,7 +258,7 @@ def _step_gpu(settings: _Settings, *arrays: Array) -> tuple[Array, Array]:
 
 @with_gradient_of(_step_xla)
 def _step_tpu(settings: _Settings, *arrays: Array) -> tuple[Array, Array]:
-    from gatework.pallas_kernels.tpu.delta_step import step
+    from gatework.pallas_kernels.tpu.gated_delta.step import step
 
     batch, heads = arrays[3].shape
     q, k = (delta_rule.for_value_heads(x, heads, settings.tiled) for x in arrays[:2])

@@ -20,7 +20,7 @@ from gatework.formats.quantized import Q8_0_ZERO
 type Weight = Float[Array, "*batch out in"] | Quantized
 type Experts = Int32[Array, "*batch"] | None
 
-_LANES = 16
+_LANES = 16  # float32 values in a run of a dense row: the widest vector of a CPU
 # The runs that a CPU's loop adds at once. More leave less to sum afterwards, and compile slower.
 _DENSE_RUNS, _PACKED_RUNS, _MOST_RUNS = 16, 4, 24
 
@@ -77,7 +77,7 @@ def _dense_in_lanes(x: Array, weight: Array, experts: Experts) -> Array:
 
 
 def _packed_in_lanes(x: Array, weight: Quantized, experts: Experts) -> Array:
-    """A run is a group. x is dealt out as the codes are, so that each word meets its own lane."""
+    """A run is a group. x is reordered as the codes are packed, so that the lanes line up."""
     tiles = in_runs(in_runs(x[..., None, :], TILE_WORDS * 16 // weight.bits), TILE_WORDS)
     by_slot = joined_runs(jnp.moveaxis(tiles, -2, 0))
     by_slot, totals = lax.optimization_barrier((by_slot, by_slot.sum(axis=0)))

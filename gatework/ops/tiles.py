@@ -41,7 +41,7 @@ def kernel_tiling(backend: str, pairs: int, dtype: DTypeLike, *weights: Weight) 
         sizes = kernels("tpu", "products")
         largest = sizes.most_rows(max(weight.shape[-1] for weight in weights), dtype)
     else:
-        sizes = kernels("gpu", "product_tiling")
+        sizes = kernels("gpu", "products")
         largest = min(sizes.most_rows(dtype, weight) for weight in weights)
     return tiling(pairs, weights[0].shape[0], sizes.FEWEST_ROWS, largest)
 

@@ -1,6 +1,7 @@
 """The GPU kernels pass the real compiler, and its machine code is what they rely on."""
 
 import functools
+import itertools
 import re
 
 import jax
@@ -8,7 +9,7 @@ import pytest
 
 from gatework import ops
 from gatework.generation.programs import COMPILER_OPTIONS
-from gatework.ops.delta_inputs import delta_inputs
+from gatework.ops.prepare_delta import prepare_delta
 from tests.compiling import placed
 from tests.cuda.conftest import h100
 from tests.ops.test_backends import spec
@@ -42,6 +43,18 @@ def test_compiles(compile_kernels, name):
         assert spilled <= (16 if name.startswith(("sample top_p", "sample_sorted")) else 0)
 
 
+@pytest.mark.parametrize("name", ["sample top_k 1", "sample top_p 1"])
+def test_a_warpgroup_has_finished_reading_when_it_arrives_at_the_cluster(
+    compile_kernels, tmp_path, name
+):
+    """One thread arrives for all four warps, and a block that it releases may exit."""
+    compile_kernels(*CASES[name])
+    (ptx,) = (path.read_text() for path in tmp_path.glob("*.ptx"))
+    steps = re.findall(r"mbarrier\.arrive|\bbar(?:rier)?\.sync|\bld\.(?!param)", ptx)
+    before = [first for first, then in itertools.pairwise(steps) if then == "mbarrier.arrive"]
+    assert before and all(step.endswith("sync") for step in before)
+
+
 @pytest.mark.parametrize("sizes", [(2, 5, 1, 2, 16, 24), (1, 8192, 16, 32, 128, 128)])
 def test_the_gradient_of_the_delta_rule_compiles(compile_kernels, sizes):
     def pulled_back(arrays, cotangents, backend):
@@ -57,7 +70,7 @@ def test_the_gradient_of_the_delta_rule_compiles(compile_kernels, sizes):
 
 def test_a_decoding_delta_layer_is_two_kernels_that_write_in_place():
     def step(history, state, projected, *weights):
-        inputs, history = delta_inputs(projected, history, *weights, keys=(16, 128))
+        inputs, history = prepare_delta(projected, history, *weights, keys=(16, 128))
         return history, *ops.gated_delta_step(*(x[:, 0] for x in inputs), state)
 
     history, taps = spec(1, 3, 8192, dtype="bfloat16"), spec(8192, 1, 4, dtype="bfloat16")

@@ -7,14 +7,16 @@ race detection still covers the kernels that use them.
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from gatework import internals
+from gatework.pallas_kernels.gpu.registers import Layout, Ref, load, zeros
 
-type Ref = Any
+_H100_SMS = 132
 
 
 def interpreting() -> bool:
@@ -22,11 +24,17 @@ def interpreting() -> bool:
     return isinstance(internals.interpreter_parameters(), plgpu.InterpretGPUParams)
 
 
-def load_as(ref: Ref, shape: tuple[int, ...], layout: Any) -> Array:
-    """Reads `ref` in another shape."""
+def sm_count() -> int:
+    """The GPU's number of SMs. With no GPU, that of an H100, so that kernels still lower."""
+    device = jax.local_devices()[0]
+    return device.core_count if device.platform == "gpu" else _H100_SMS
+
+
+def load_as(ref: Ref, shape: tuple[int, ...], layout: Layout) -> Array:
+    """`registers.load` in another shape. The interpreter cannot reshape a reference."""
     if interpreting():
         return ref[...].reshape(shape)
-    return plgpu.load(ref.reshape(shape), layout=layout, optimized=False)
+    return load(ref.reshape(shape), layout)
 
 
 class Product(NamedTuple):
@@ -40,7 +48,7 @@ class Product(NamedTuple):
 
 def multiply(*products: Product) -> list[Float[Array, "m n"]]:
     """Issues the products together on the tensor cores and waits for their float32 results."""
-    starts = [_start(product) for product in products]
+    starts = [_initial_sums(product) for product in products]
     if interpreting():
         return [start + _dot(product) for start, product in zip(starts, products, strict=True)]
 
@@ -52,7 +60,7 @@ def multiply(*products: Product) -> list[Float[Array, "m n"]]:
 
 
 def accumulate(sums: Float[Array, "m n"], pairs: Iterable[tuple[Any, Ref]]) -> Float[Array, "m n"]:
-    """Adds each `left @ right.T`. The next pair is made while the tensor cores have the last."""
+    """Adds each `left @ right.T`. Each pair is prepared while the one before is multiplied."""
     if interpreting():
         return sum((_dot(Product(*pair, transpose_right=True)) for pair in pairs), sums)
 
@@ -64,12 +72,11 @@ def accumulate(sums: Float[Array, "m n"], pairs: Iterable[tuple[Any, Ref]]) -> F
     return pl.run_state(issue)(plgpu.ACC.init(sums))
 
 
-def _start(product: Product) -> Float[Array, "m n"]:
+def _initial_sums(product: Product) -> Float[Array, "m n"]:
     if product.plus is not None:
         return product.plus
     columns = product.right.shape[0 if product.transpose_right else 1]
-    zeros = jnp.zeros((product.left.shape[0], columns), jnp.float32)
-    return plgpu.layout_cast(zeros, plgpu.Layout.WGMMA)
+    return zeros((product.left.shape[0], columns))
 
 
 def _dot(product: Product) -> Float[Array, "m n"]:

@@ -9,35 +9,36 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, DTypeLike, Int32
 
 from gatework import internals
-from gatework.pallas_kernels.gpu.hardware import Ref
 
+type Ref = Any
 type Layout = Any
 
-WARPS = 4
-LANES = 32
+WARPS = 4  # in a warpgroup
+LANES = 32  # in a warp
+SWIZZLE_BYTES = 128  # the widest swizzle
 
 
 def options(**settings: Any) -> plgpu.CompilerParams:
-    """Compiler settings with layouts as written: inference rejects bit casts of scalars."""
+    """Lane semantics, with explicit layouts. Layout inference rejects bit casts of scalars."""
     return plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, **settings)
 
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike, within: int = 0) -> Ref:
     """Shared memory as the tensor cores read it, copied from an array with `within` columns."""
     size = jnp.dtype(dtype).itemsize
-    columns = math.gcd(128 // size, shape[-1], within)
+    columns = math.gcd(SWIZZLE_BYTES // size, shape[-1], within)
     transforms = plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(columns * size)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def tiled(tiles: tuple[tuple[int, ...], ...], warps: int, lanes: tuple[int, ...]) -> Layout:
-    """A layout whose tiles may have axes of size 1, which Mosaic wants taken out."""
+    """A tiled layout whose tiles may have axes of size 1."""
     tidy = internals.canonical_layout(tiles, warps, lanes)
     return plgpu.Layout.TILED(tidy.tiling, tidy.warp_dims, tidy.lane_dims, tidy.vector_dim)
 
 
 def row_per_warp(vector: int = 1) -> Layout:
-    """Rows are dealt to warps and columns to lanes, so reducing a row needs no shared memory."""
+    """A row is in one warp, across its lanes, so reducing a row needs no shared memory."""
     return plgpu.Layout.TILED(
         plgpu.Tiling(((WARPS, LANES * vector), (vector,))),
         warp_dims=(-3,),
@@ -47,7 +48,7 @@ def row_per_warp(vector: int = 1) -> Layout:
 
 
 def in_every_warp(vector: int = 1) -> Layout:
-    """The last axis is dealt to lanes, and every warp holds a copy."""
+    """The last axis is spread over the lanes, and every warp holds a copy."""
     return plgpu.Layout.TILED(
         plgpu.Tiling(((LANES * vector,), (vector,))),
         warp_dims=(plgpu.Replicated(WARPS),),
@@ -63,6 +64,11 @@ def iota(shape: tuple[int, ...], axis: int, layout: Layout) -> Int32[Array, "...
 def along(axis: int, vector: Array, shape: tuple[int, ...], layout: Layout) -> Array:
     """A tile that varies along `axis` as `vector` does."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
+
+
+def zeros(shape: tuple[int, ...], layout: Layout = plgpu.Layout.WGMMA) -> Array:
+    """Float32 zeros, by default as the tensor cores accumulate."""
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)
 
 
 def load(ref: Ref, layout: Layout) -> Array:

@@ -10,10 +10,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
 from gatework.pallas_kernels.arrays import INT_MIN, ordered_bits
-from gatework.pallas_kernels.gpu.hardware import Ref
 from gatework.pallas_kernels.gpu.registers import (
     LANES,
     WARPS,
+    Ref,
     along,
     in_every_warp,
     iota,
@@ -105,5 +105,6 @@ def route(
         out_type=tuple(jax.ShapeDtypeStruct((tokens, k), t) for t in (jnp.int32, jnp.float32)),
         grid=(tokens // rows,),
         grid_names=("block",),
+        # Safe: the inputs are only read, and the outputs are only written.
         compiler_params=options(unsafe_no_auto_barriers=True),
     )(logits, vectors)

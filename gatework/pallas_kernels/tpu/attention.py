@@ -20,7 +20,7 @@ from gatework.pallas_kernels.arrays import pad_last
 from gatework.pallas_kernels.launch import launcher
 from gatework.pallas_kernels.tpu.tiles import LANES, SUBLANES, operand_dtype
 
-_BLOCK, _BLOCK_BYTES = 512, 2**18
+_BLOCK_ROWS, _BLOCK_BYTES = 512, 2**18  # at most, of queries or of keys
 # The table must fit in scalar memory, where its rows are padded to whole lanes.
 _TABLE_ENTRIES = 2**16
 
@@ -28,7 +28,7 @@ _TABLE_ENTRIES = 2**16
 def _blocks(q: Array, k: Array) -> tuple[int, int]:
     """How many query rows and how many keys make a block."""
     row_bytes = q.shape[3] * jnp.dtype(operand_dtype(q.dtype, k.dtype)).itemsize
-    most = min(_BLOCK, max(_BLOCK_BYTES // row_bytes // LANES, 1) * LANES)
+    most = min(_BLOCK_ROWS, max(_BLOCK_BYTES // row_bytes // LANES, 1) * LANES)
     rows = q.shape[1] * q.shape[2] // k.shape[2]
     return min(pl.align_to(rows, 2 * SUBLANES), most), min(pl.align_to(k.shape[1], LANES), most)
 

@@ -19,8 +19,8 @@ from gatework.pallas_kernels.launch import launcher
 from gatework.pallas_kernels.tpu.tiles import LANES, SUBLANES, Ref, multiply, operand_dtype, options
 
 FEWEST_ROWS = 2 * SUBLANES  # a tile of bfloat16
-_MOST_ROWS, _ROWS_BYTES = 512, 8 * 2**20
-_MOST_OUTPUTS, _CODES_BYTES = 512, 2 * 2**20
+_MOST_ROWS, _ROWS_BYTES = 512, 8 * 2**20  # of x, in a block
+_MOST_OUTPUTS, _CODES_BYTES = 512, 2 * 2**20  # of a packed weight, in a block
 _COLUMNS = 1024  # unpacked at once
 _DENSE_BLOCK_BYTES = 2 * 2**20
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gatework.ops.delta_inputs import delta_inputs
 from gatework.ops.explain import explain
+from gatework.ops.prepare_delta import prepare_delta
 from tests import references
 from tests.conftest import further, kernels_runnable
 from tests.references import convolved_token, delta_layer_inputs, f64
@@ -19,7 +19,7 @@ def backend(request):
 
 
 def flat(backend, keys, *arrays):
-    inputs, history = delta_inputs(*arrays, keys=keys, backend=backend)
+    inputs, history = prepare_delta(*arrays, keys=keys, backend=backend)
     return *inputs, history
 
 

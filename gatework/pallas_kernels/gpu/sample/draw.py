@@ -11,17 +11,16 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from gatework.pallas_kernels.arrays import from_ordered_bits, ordered_bits
-from gatework.pallas_kernels.gpu.hardware import Ref
-from gatework.pallas_kernels.gpu.registers import load, row_per_warp, store
-from gatework.pallas_kernels.gpu.searching import Bracket, Exchange, Terms, narrow
+from gatework.pallas_kernels.gpu.registers import Ref, load, row_per_warp, store
+from gatework.pallas_kernels.gpu.sample.search import Bracket, Exchange, Terms, narrow
 
 FLOAT_TINY = float(jnp.finfo(jnp.float32).tiny)
 
 _FLOAT_MAX = float(jnp.finfo(jnp.float32).max)
 _PAST_EVERY_POSITION = 2**18
-# All tokens lighter than exp(-30) together weigh under 3e-8 of the best one.
-_NEGLIGIBLE = 30.0
-_LIKELY = 10.0
+# Distances below the best logit, in temperatures. All tokens past the first together weigh under
+# 3e-8 of the best one. A search tries its first pivots within the second.
+_NEGLIGIBLE_GAP, _LIKELY_GAP = 30.0, 10.0
 
 
 class Slab(NamedTuple):
@@ -65,7 +64,8 @@ class _Row:
     def masses(self, pivots: Sequence[Array]) -> Terms:
         for slab, counts in zip(self.slabs, self.counts(pivots), strict=True):
             weights = slab.weights()
-            yield [count * weights for count in counts]  # a compare and a multiply-add: two pipes
+            # Not a select: the compare and the multiply-add then run on different pipelines.
+            yield [count * weights for count in counts]
 
     def search(
         self,
@@ -75,7 +75,7 @@ class _Row:
         settled: Callable[[Bracket], Array],
         by_value: bool = True,
     ) -> Bracket:
-        likely = _LIKELY * self.temperature if by_value else None
+        likely = _LIKELY_GAP * self.temperature if by_value else None
         self.turn, bracket = narrow(
             self.exchange, self.turn, bracket, target, at_or_above, settled, likely
         )
@@ -107,7 +107,7 @@ def draw(
     uniform, temperature, top_p, min_p = settings
     row, zero = _Row(exchange, slabs, temperature), jnp.float32(0)
     greedy = (temperature < FLOAT_TINY) | (jnp.abs(row.best) == jnp.inf)
-    lightest = jnp.maximum(row.best - _NEGLIGIBLE * temperature, -_FLOAT_MAX)
+    lightest = jnp.maximum(row.best - _NEGLIGIBLE_GAP * temperature, -_FLOAT_MAX)
     low, high = ordered_bits(jnp.where(greedy, row.best, lightest)), ordered_bits(row.best) + 1
     terms = (
         [mass, jnp.where(mass >= min_p, mass, 0.0), *(count if top_k else ())]
@@ -127,8 +127,8 @@ def draw(
     target = target_in(least)
     drawn = row.search(whole, target, row.masses, row.one_token)
     if cuts_nucleus:
-        # The nucleus passes `least` by under its last token's weight, which can move the draw one
-        # token on. So its end is sought only for as long as that is in doubt.
+        # The nucleus's mass exceeds `least` by less than its last token's weight, which can move
+        # the draw on by one token. The search for its end stops once it cannot change the draw.
         reached = row.reached(drawn, target)
 
         def harmless(end: Bracket) -> Array:
@@ -181,7 +181,9 @@ def _among_ties(row: _Row, drawn: Bracket, skipped: Array) -> Array:
 
     zero = jnp.float32(0)
     everywhere = Bracket(jnp.int32(-_PAST_EVERY_POSITION), jnp.int32(1), zero, zero)
-    rest = row.search(everywhere, skipped + 0.5, counts, lambda b: b.from_high >= skipped, False)
+    rest = row.search(
+        everywhere, skipped + 0.5, counts, lambda b: b.from_high >= skipped, by_value=False
+    )
     passed = rest.high.astype(jnp.float32)
     terms = ([x, jnp.where(x < passed, x, -jnp.inf)] for x in tied)
     first, chosen = row.exchange.max(row.next_turn(), terms)

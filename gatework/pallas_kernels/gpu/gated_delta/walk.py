@@ -15,13 +15,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, DTypeLike, Float
 
-from gatework.pallas_kernels.gpu.delta_matrices import CHUNK, TILE, join_heads, tile_along
-from gatework.pallas_kernels.gpu.delta_recurrent import key_head
-from gatework.pallas_kernels.gpu.hardware import Ref
-from gatework.pallas_kernels.gpu.registers import load, options, swizzled
+from gatework.pallas_kernels.gpu.gated_delta.matrices import CHUNK, TILE, join_heads, tile_along
+from gatework.pallas_kernels.gpu.gated_delta.recurrent import key_head
+from gatework.pallas_kernels.gpu.registers import Ref, load, options, swizzled
 
 _WGMMA = plgpu.Layout.WGMMA
-_STAGES = 3
+_STAGES = 3  # chunks in flight
 
 
 class Chunk(NamedTuple):
@@ -46,7 +45,7 @@ type Step = Callable[[Chunk, Float[Array, "64 K"]], tuple[Array, Float[Array, "6
 class Walked(NamedTuple):
     out: Float[Array, "B T H V"]
     state: Float[Array, "B H K V"]
-    met: Float[Array, "B N H V K"] | None  # the transposed state that each chunk was given
+    chunk_states: Float[Array, "B N H V K"] | None  # transposed, as each chunk began
 
 
 def walk(
@@ -69,7 +68,7 @@ def walk(
 
     def delta_walk_kernel(*refs: Ref) -> None:
         q_ref, k_ref, v_ref, gates_ref, matrices_ref, state_ref, out_ref, final_ref = refs[:8]
-        *met_ref, rings, out_smem, met_smem, loaded, consumed = refs[8:]
+        *kept_ref, rings, out_smem, kept_smem, loaded, consumed = refs[8:]
         row, head, group = (lax.axis_index(name) for name in ("batch", "head", "group"))
         own_values = pl.ds(lax.axis_index("part") * CHUNK, CHUNK)
         value_columns = pl.ds(head * value_size + own_values.start, CHUNK)
@@ -93,7 +92,8 @@ def walk(
             copy(matrices_ref.at[row, head, chunk], buffers.matrices)
 
         def send(value: Array, buffer: Ref, target: Ref, transpose: bool = False) -> None:
-            plgpu.wait_smem_to_gmem(1, wait_read_only=True)  # a buffer has every second copy
+            # Two buffers alternate, so one store may stay in flight.
+            plgpu.wait_smem_to_gmem(1, wait_read_only=True)
             (buffer.T if transpose else buffer)[...] = value.astype(buffer.dtype)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(buffer, target)
@@ -101,7 +101,7 @@ def walk(
         def advance(turn: Array, state: Float[Array, "64 K"]) -> Float[Array, "64 K"]:
             chunk, stage, buffers = place(turn)
             if keep:
-                send(state, met_smem, met_ref[0].at[row, chunk, head, own_values])
+                send(state, kept_smem, kept_ref[0].at[row, chunk, head, own_values])
             plgpu.barrier_wait(loaded.at[stage])
             state, out = step(buffers, state)
             target = out_ref.at[row, pl.ds(chunk * CHUNK, CHUNK), value_columns]
@@ -123,7 +123,7 @@ def walk(
     out_type = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (v, state)]
     if keep:
         out_type.append(jax.ShapeDtypeStruct((batch, chunks, *state.shape[1:]), keep))
-    out, state, *met = plgpu.kernel(
+    out, state, *kept = plgpu.kernel(
         delta_walk_kernel,
         out_type=out_type,
         scratch_types=(
@@ -145,4 +145,4 @@ def walk(
         compiler_params=options(),
     )(join_heads(q), join_heads(k), v, gates, matrices, state)
     out = out.reshape(batch, -1, heads, value_size)
-    return Walked(out, state.swapaxes(2, 3), met[0] if keep else None)
+    return Walked(out, state.swapaxes(2, 3), kept[0] if keep else None)

@@ -13,23 +13,24 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
 from gatework.pallas_kernels.arrays import INT_MAX, in_sorting_order, ordered_bits, pad_last
-from gatework.pallas_kernels.gpu.drawing import FLOAT_TINY, Slab, draw
-from gatework.pallas_kernels.gpu.hardware import ClusterMemory, Ref, interpreting
+from gatework.pallas_kernels.gpu.hardware import ClusterMemory, interpreting
 from gatework.pallas_kernels.gpu.registers import (
     LANES,
     WARPS,
+    Ref,
     iota,
     load,
     options,
     row_per_warp,
 )
-from gatework.pallas_kernels.gpu.searching import Exchange
+from gatework.pallas_kernels.gpu.sample.draw import FLOAT_TINY, Slab, draw
+from gatework.pallas_kernels.gpu.sample.search import Exchange
 
 _THREADS = WARPS * LANES
-_MAX_BLOCKS = 8
-_TILES_FOR_ONE_BLOCK = 64
-_SLAB = 16
-_SORTED_AT_ONCE = 512  # XLA sorts four such runs, and then their winners, sooner than one of 2048
+_MAX_BLOCKS = 8  # the largest portable cluster
+_TILES_FOR_ONE_BLOCK = 64  # a tile is one token for each thread
+_SLAB_TILES = 16  # reduced at once; more would spill registers
+_SORTED_AT_ONCE = 512  # tiles. XLA sorts four such runs and then their winners faster than 2048
 
 
 def _best_tiles(logits: Float[Array, "rows tiles 4 32"], count: int) -> Int32[Array, "rows count"]:
@@ -92,12 +93,12 @@ def sample(
         row = lax.axis_index("row")
         mailbox = ClusterMemory(mailbox_smem, stand_in_ref.at[row], "block")
         exchange = Exchange(mailbox, barrier, blocks, groups)
-        # A window past the end slides back, and drops the tiles that its neighbour owns.
+        # The last window is moved back to stay in bounds, and masks its neighbour's tiles.
         owned = (exchange.block * groups + exchange.group) * span
         start = jnp.minimum(owned, tiles - span)
 
         def slab(first: int) -> Slab:
-            size = min(_SLAB, span - first)
+            size = min(_SLAB_TILES, span - first)
 
             def positions() -> Array:
                 tiles = [start + first + index for index in range(size)]
@@ -112,7 +113,7 @@ def sample(
             x = jnp.where((x == x) & mine, x, -jnp.inf)
             return Slab(x, weights_smem.at[exchange.group, pl.ds(first, size)], positions)
 
-        slabs = [slab(first) for first in range(0, span, _SLAB)]
+        slabs = [slab(first) for first in range(0, span, _SLAB_TILES)]
         settings = [settings_ref[index, row] for index in range(4)]
         drawn = draw(exchange, slabs, settings, top_k, cuts_nucleus, slack)
 
@@ -123,7 +124,7 @@ def sample(
                 token = labels_ref[row, token]
             out_ref[row] = jnp.where(drawn >= 0, token, -1)
 
-        exchange.synchronize()  # a block's shared memory must outlive its readers
+        exchange.leave()
 
     tokens, _ = plgpu.kernel(
         sample_kernel,

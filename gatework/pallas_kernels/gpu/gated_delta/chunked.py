@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from gatework.pallas_kernels.arrays import pad_last
-from gatework.pallas_kernels.gpu.delta_matrices import (
+from gatework.pallas_kernels.gpu.gated_delta.matrices import (
     BETA,
     CHUNK,
     FROM_START,
@@ -18,7 +18,7 @@ from gatework.pallas_kernels.gpu.delta_matrices import (
     chunk_matrices,
     gates_of,
 )
-from gatework.pallas_kernels.gpu.delta_walk import Chunk, walk
+from gatework.pallas_kernels.gpu.gated_delta.walk import Chunk, walk
 from gatework.pallas_kernels.gpu.hardware import Product, multiply
 from gatework.pallas_kernels.launch import launcher
 
@@ -26,32 +26,35 @@ from gatework.pallas_kernels.launch import launcher
 def _new_values(chunk: Chunk, recalled: Float[Array, "64 64"]) -> Float[Array, "64 64"]:
     values = chunk.transposed_values()
     surprise = (values.astype(jnp.float32) - recalled * chunk.gate(FROM_START)) * chunk.gate(BETA)
-    return multiply(Product(surprise.astype(values.dtype), chunk.matrices.at[:CHUNK], None, True))[
-        0
-    ]
+    inverse = chunk.matrices.at[:CHUNK]
+    return multiply(Product(surprise.astype(values.dtype), inverse, transpose_right=True))[0]
 
 
 def _next_state(chunk: Chunk, state: Array, new_values: Array) -> Product:
     at_end = (new_values * chunk.gate(TO_END)).astype(chunk.values.dtype)
     decayed = state * chunk.gates[FROM_START, CHUNK - 1]
-    return Product(at_end, chunk.keys_and_queries.at[:CHUNK], decayed)
+    return Product(at_end, chunk.keys_and_queries.at[:CHUNK], plus=decayed)
 
 
 def _with_outputs(scale: float, chunk: Chunk, state: Array) -> tuple[Array, Array]:
     dtype = chunk.values.dtype
-    (read,) = multiply(Product(state.astype(dtype), chunk.keys_and_queries, None, True))
+    (read,) = multiply(Product(state.astype(dtype), chunk.keys_and_queries, transpose_right=True))
     new_values = _new_values(chunk, read[:, :CHUNK])
     carried = read[:, CHUNK:] * chunk.gate(FROM_START)
     state, out = multiply(
         _next_state(chunk, state, new_values),
-        Product(new_values.astype(dtype), chunk.matrices.at[CHUNK:], carried, True),
+        Product(
+            new_values.astype(dtype), chunk.matrices.at[CHUNK:], plus=carried, transpose_right=True
+        ),
     )
     return state, out * scale
 
 
 def with_new_values(chunk: Chunk, state: Array) -> tuple[Array, Array]:
     keys = chunk.keys_and_queries.at[:CHUNK]
-    new_values = _new_values(chunk, *multiply(Product(state.astype(keys.dtype), keys, None, True)))
+    new_values = _new_values(
+        chunk, *multiply(Product(state.astype(keys.dtype), keys, transpose_right=True))
+    )
     return multiply(_next_state(chunk, state, new_values))[0], new_values
 
 
@@ -87,6 +90,6 @@ def chunked(
     step = with_new_values if trace else functools.partial(_with_outputs, scale)
     q, k, v, gates, state = in_whole_tiles(q, k, v, g, beta, state)
     matrices, keep = chunk_matrices(q, k, gates, tiled), "float32" if trace else None
-    out, state, met = walk(step, q, k, v, gates, matrices, state, tiled=tiled, keep=keep)
+    out, state, states = walk(step, q, k, v, gates, matrices, state, tiled=tiled, keep=keep)
     results = out[:, :length, :, :value_size], state[unpadded]
-    return results if met is None else (met.swapaxes(3, 4)[unpadded], *results), matrices
+    return results if states is None else (states.swapaxes(3, 4)[unpadded], *results), matrices

@@ -18,22 +18,24 @@ from gatework.formats import Quantized
 from gatework.formats.packing import TILE_WORDS
 from gatework.formats.quantized import Q8_0_ZERO
 from gatework.pallas_kernels.arrays import pad_last
-from gatework.pallas_kernels.gpu.dequantize import plus_power
-from gatework.pallas_kernels.gpu.hardware import Ref, interpreting
-from gatework.pallas_kernels.gpu.product_tiling import Stack
+from gatework.pallas_kernels.gpu.hardware import interpreting
+from gatework.pallas_kernels.gpu.products.dequantize import plus_power
+from gatework.pallas_kernels.gpu.products.tiling import Stack
+from gatework.pallas_kernels.gpu.products.warp_mma import group_sums
 from gatework.pallas_kernels.gpu.registers import (
     LANES,
     WARPS,
     Layout,
+    Ref,
     iota,
     load,
     options,
     store,
     tiled,
+    zeros,
 )
-from gatework.pallas_kernels.gpu.warp_products import group_sums
 
-_MANY_OUTPUTS = 8192
+_TENSOR_CORE_OUTPUTS = 8192  # with fewer, there are too few waves of blocks for them to pay
 
 
 class _Window(NamedTuple):
@@ -71,10 +73,10 @@ def _tile_sums(
     xs = [load(x_ref.at[:, :, slot], window.layout.reduce(0)) for slot in range(x_ref.shape[2])]
     if not isinstance(weight, Quantized):
         return (words.astype(jnp.float32) * window.by_word(xs[0])).sum(axis=3)
-    # Four bits come from memory faster than they can be multiplied one at a time. The tensor
-    # cores need more registers, though, which pays only over several waves of blocks.
+    # With 4-bit weights scalar arithmetic is slower than memory, so large ones use the tensor
+    # cores, at the price of more registers.
     suits = weight.bits == 4 and x_ref.dtype == jnp.bfloat16 and window.shape[2] > 1
-    if suits and weight.shape[1] >= _MANY_OUTPUTS and not interpreting():
+    if suits and weight.shape[1] >= _TENSOR_CORE_OUTPUTS and not interpreting():
         return _on_tensor_cores(window, words, xs, *per_group)
     zero, products = Q8_0_ZERO if weight.biases is None else 0, []
     for slot, x in enumerate(xs):
@@ -91,9 +93,9 @@ def _on_tensor_cores(
     window: _Window, words: Array, xs: list[Array], scale: Array, bias: Array
 ) -> Float[Array, "outputs groups tiles"]:
     raised = [plus_power(words, shift, 4, "bfloat16", window.layout) for shift in range(0, 16, 4)]
-    # The assembler would otherwise load these two last, and wait for memory a second time.
-    zeros = scale * 0 * bias
-    sums, totals = group_sums([slot for slot, _ in raised], xs, zeros, window.layout)
+    # A false dependency. Otherwise ptxas loads these two last, and waits for memory twice.
+    start = scale * 0 * bias
+    sums, totals = group_sums([slot for slot, _ in raised], xs, start, window.layout)
     return ((sums - totals * raised[0][1]) * scale + totals * bias) * (1 / window.shape[2])
 
 
@@ -122,7 +124,7 @@ def each_row(
         token, place = lax.axis_index("token"), lax.axis_index("place")
         expert = 0 if experts is None else jnp.minimum(experts_ref[token, place], count - 1)
         first_output = lax.axis_index("block") * block
-        # A window past the end slides back, and what it repeats is dropped.
+        # The last block is moved back to stay in bounds. The outputs that it repeats are dropped.
         own = pl.ds(jnp.minimum(first_output, height - block), block)
 
         def sums_from(first: Any) -> Array:
@@ -133,8 +135,7 @@ def each_row(
         if groups // span == 1:
             sums = sums_from(0)
         else:
-            zeros = jnp.zeros(window.shape[:3], jnp.float32)
-            sums = plgpu.layout_cast(zeros, window.layout.reduce(3))
+            sums = zeros(window.shape[:3], window.layout.reduce(3))
             turns = jnp.int32(groups // span)
             sums = lax.fori_loop(0, turns, lambda turn, sums: sums + sums_from(turn * span), sums)
         if groups % span:
@@ -152,6 +153,8 @@ def each_row(
         out_type=jax.ShapeDtypeStruct((tokens, k, blocks * block), dtype),
         grid=(tokens, k, blocks),
         grid_names=("token", "place", "block"),
+        # Safe: the inputs are only read, and the output is only written. The sum across warps
+        # brings its own barriers.
         compiler_params=options(unsafe_no_auto_barriers=True),
     )(x, [matrix, *(pad_last(values, height, 1) for values in per_group)], experts)
     if height % block:

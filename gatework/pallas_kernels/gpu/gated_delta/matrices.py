@@ -9,9 +9,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float
 
-from gatework.pallas_kernels.gpu.delta_recurrent import key_head
-from gatework.pallas_kernels.gpu.hardware import Product, Ref, multiply
-from gatework.pallas_kernels.gpu.registers import along, iota, load, options, swizzled
+from gatework.pallas_kernels.gpu.gated_delta.recurrent import key_head
+from gatework.pallas_kernels.gpu.hardware import Product, multiply
+from gatework.pallas_kernels.gpu.registers import Ref, along, iota, load, options, swizzled
 
 CHUNK = 64
 TILE = (CHUNK, CHUNK)

@@ -20,8 +20,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from gatework.pallas_kernels.arrays import pad_last
-from gatework.pallas_kernels.gpu.delta_chunked import chunked, in_whole_tiles, with_new_values
-from gatework.pallas_kernels.gpu.delta_matrices import (
+from gatework.pallas_kernels.gpu.gated_delta.chunked import chunked, in_whole_tiles, with_new_values
+from gatework.pallas_kernels.gpu.gated_delta.matrices import (
     BETA,
     CHUNK,
     FROM_START,
@@ -32,15 +32,15 @@ from gatework.pallas_kernels.gpu.delta_matrices import (
     join_heads,
     tile_along,
 )
-from gatework.pallas_kernels.gpu.delta_recurrent import key_head
-from gatework.pallas_kernels.gpu.delta_walk import Chunk, Walked, walk
-from gatework.pallas_kernels.gpu.hardware import Product, Ref, multiply
-from gatework.pallas_kernels.gpu.registers import along, load, options, store, swizzled
+from gatework.pallas_kernels.gpu.gated_delta.recurrent import key_head
+from gatework.pallas_kernels.gpu.gated_delta.walk import Chunk, Walked, walk
+from gatework.pallas_kernels.gpu.hardware import Product, multiply
+from gatework.pallas_kernels.gpu.registers import Ref, along, load, options, store, swizzled
 from gatework.pallas_kernels.launch import launcher
 
 _WGMMA = plgpu.Layout.WGMMA
-# Rows of a chunk's sums. All but the first are parts of dg: a token's g lies in every decay that
-# ends at or after the token, unless that decay also starts at or after it.
+# Rows of a chunk's sums. All but the first are terms of dg. A token's g is a factor of every decay
+# that starts before the token and ends at or after it.
 _D_BETA, _ENDING, _STARTING, _UNTIL_END, _THROUGH = _SUMS = range(5)
 
 
@@ -48,20 +48,21 @@ def _step_back(scale: float, chunk: Chunk, d_state: Array) -> tuple[Array, Array
     keys, queries = chunk.keys_and_queries.at[:CHUNK], chunk.keys_and_queries.at[CHUNK:]
     d_out, dtype, inverse = chunk.transposed_values(), keys.dtype, chunk.matrices.at[:CHUNK]
     by_state, by_outputs = multiply(
-        Product(d_state.astype(dtype), keys, None, True), Product(d_out, chunk.matrices.at[CHUNK:])
+        Product(d_state.astype(dtype), keys, transpose_right=True),
+        Product(d_out, chunk.matrices.at[CHUNK:]),
     )
     d_new = by_state * chunk.gate(TO_END) + by_outputs * scale
-    # The inverse takes differences of these, so they go in two pieces.
+    # The product with the inverse cancels, so d_new goes as two bfloat16 pieces.
     coarse = d_new.astype(dtype)
     fine = (d_new - coarse.astype(jnp.float32)).astype(dtype)
     from_start, decayed = chunk.gate(FROM_START), d_state * chunk.gates[FROM_START, CHUNK - 1]
     read = (d_out.astype(jnp.float32) * from_start * scale).astype(dtype)
     *pieces, d_state = multiply(
-        Product(coarse, inverse), Product(fine, inverse), Product(read, queries, decayed)
+        Product(coarse, inverse), Product(fine, inverse), Product(read, queries, plus=decayed)
     )
     d_surprise = pieces[0] + pieces[1]
     recalled = (d_surprise * from_start * -chunk.gate(BETA)).astype(dtype)
-    return multiply(Product(recalled, keys, d_state))[0], d_surprise
+    return multiply(Product(recalled, keys, plus=d_state))[0], d_surprise
 
 
 def _chunk_gradients(
@@ -115,8 +116,8 @@ def _chunk_gradients(
         send(gated(BETA, wide(d_surprise)), values, results[2])
 
         d_scores, d_overlaps, scores, overlaps = multiply(
-            *(Product(left, new, None, True) for left in (d_out, d_surprise)),
-            *(Product(left, keys, None, True) for left in (queries, keys)),
+            *(Product(left, new, transpose_right=True) for left in (d_out, d_surprise)),
+            *(Product(left, keys, transpose_right=True) for left in (queries, keys)),
         )
         decay = decay_between(gate)
         d_scores *= decay * scale
@@ -137,13 +138,13 @@ def _chunk_gradients(
         ending -= recalled * load(gate.at[BETA], _WGMMA.reduce(1))
         store(sums.at[_UNTIL_END], (by_state * wide(keys)).sum(axis=1))
         across = [plgpu.load(tiles.at[index].T, layout=_WGMMA) for index in range(2)]
-        (d_k,) = multiply(Product(across[0], queries, by_state - gated(BETA, by_recall)))
+        (d_k,) = multiply(Product(across[0], queries, plus=by_state - gated(BETA, by_recall)))
         both_ways = across[1] + plgpu.load(tiles.at[1], layout=_WGMMA)  # they do not overlap
-        d_k, by_read = multiply(Product(both_ways, keys, d_k), Product(d_out, state))
+        d_k, by_read = multiply(Product(both_ways, keys, plus=d_k), Product(d_out, state))
         by_read = gated(FROM_START, by_read) * scale
         store(sums.at[_ENDING], ending + (by_read * wide(queries)).sum(axis=1))
         send(d_k, queries, results[1])
-        send(multiply(Product(tiles.at[0], keys, by_read))[0], keys, results[0])
+        send(multiply(Product(tiles.at[0], keys, plus=by_read))[0], keys, results[0])
 
         parts = (pl.ds(first, CHUNK) for first in range(0, value_size, CHUNK))
         through = sum((wide(state.at[part]) * wide(d_state.at[part])).sum(axis=1) for part in parts)
@@ -172,7 +173,7 @@ def _chunk_gradients(
     )(
         [join_heads(x) for x in (q, k)],
         [join_heads(x) for x in (v, d_out, forwards.out, backwards.out)],
-        [forwards.met, backwards.met],
+        [forwards.chunk_states, backwards.chunk_states],
         gates,
     )
 

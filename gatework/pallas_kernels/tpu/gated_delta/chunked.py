@@ -12,7 +12,7 @@ from gatework.pallas_kernels.arrays import pad_last
 from gatework.pallas_kernels.launch import launcher
 from gatework.pallas_kernels.tpu.tiles import LANES, Ref, iota, multiply, operand_dtype, options
 
-# Value heads with one key head run together: they share its products, and fill each other's waits.
+# Value heads of one key head run together, to share its products and overlap their latencies.
 _BLOCK_HEADS, _BLOCK_VALUES = 4, 2 * LANES
 
 

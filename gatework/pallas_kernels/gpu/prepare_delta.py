@@ -1,6 +1,6 @@
 """One token's inputs to the gated delta step: its convolution, unit norms and gates.
 
-XLA spends up to eight kernels on them, and each takes about as long as this one.
+XLA makes up to eight kernels of them, each about as long as this one.
 """
 
 import jax
@@ -10,9 +10,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from gatework.pallas_kernels.gpu.hardware import Ref, load_as
+from gatework.pallas_kernels.gpu.hardware import load_as
 from gatework.pallas_kernels.gpu.registers import (
     WARPS,
+    Ref,
     along,
     iota,
     load,
@@ -73,6 +74,8 @@ def one_token(
         out_type=(jax.ShapeDtypeStruct((batch, heads, size), projected.dtype), gate, gate),
         grid=(batch, heads // WARPS),
         grid_names=("batch", "heads"),
+        # The history is shifted in place, which is safe with no barrier: blocks own disjoint heads,
+        # and `layout` gives a channel to the same one thread at every age, which loads it first.
         compiler_params=options(unsafe_no_auto_barriers=True),
     )(projected, taps, a_log, dt_bias)
     return *results, jax.freeze(history_ref)

@@ -25,7 +25,7 @@ from gatework.pallas_kernels.gpu.hardware import interpreting
 from gatework.pallas_kernels.gpu.registers import Layout, along
 
 _WGMMA = plgpu.Layout.WGMMA
-# The assembler would spend two instructions on this.
+# (x & mask) | pattern in one instruction, where ptxas would use two.
 _MASK_AND_SET = "lop3.b32 $0, $1, {}, {}, 0xEA;"
 
 

@@ -1,9 +1,9 @@
 """Products of tiles of rows with dense or packed weights, one expert to a tile.
 
 The kernel computes the transposed product. The weights are then the tensor cores' left operand,
-which may come from registers, and the rows are the right one, which may be only 8 wide. A block
-stays on its multiprocessor and takes item after item: one warpgroup fetches, and two workers take
-turns to dequantize and to multiply.
+which may come from registers, and the rows are the right one, which may be only 8 wide. The kernel
+is persistent: each SM has one block, which loops over work items. In a block one warpgroup issues
+the TMA copies, and two workers each dequantize and multiply half of the outputs.
 """
 
 import functools
@@ -20,12 +20,12 @@ from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework.formats import Quantized
 from gatework.pallas_kernels.arrays import pad_last
-from gatework.pallas_kernels.gpu.dequantize import group_values, in_pieces
-from gatework.pallas_kernels.gpu.hardware import Ref, accumulate, interpreting
-from gatework.pallas_kernels.gpu.product_tiling import (
+from gatework.pallas_kernels.gpu.hardware import accumulate, interpreting, sm_count
+from gatework.pallas_kernels.gpu.products.by_row import each_row
+from gatework.pallas_kernels.gpu.products.dequantize import group_values, in_pieces
+from gatework.pallas_kernels.gpu.products.tiling import (
     FEWEST_ROWS,
     FEWEST_SCALES,
-    MULTIPROCESSORS,
     WORKERS,
     Stack,
     Tiling,
@@ -34,11 +34,11 @@ from gatework.pallas_kernels.gpu.product_tiling import (
     scales_in_a_step,
     tiling_for,
 )
-from gatework.pallas_kernels.gpu.registers import load, options, store, swizzled
-from gatework.pallas_kernels.gpu.row_products import each_row
+from gatework.pallas_kernels.gpu.registers import Ref, load, options, store, swizzled, zeros
 
 _WGMMA = plgpu.Layout.WGMMA
-_SHARED_BYTES = 224 * 1024
+_SHARED_BYTES = 224 * 1024  # of the 227 KiB that a block may have
+_WORKER_REGISTERS, _FETCHER_REGISTERS = 232, 40  # for each thread
 
 
 # Each tile's expert, and how many tiles are in use. With one weight there is no need to read them.
@@ -48,7 +48,7 @@ type _Plan = tuple[Int32[Array, " tiles"], Int32[Array, " 1"]] | None
 class _Operands(NamedTuple):
     """Arrays, their buffers, or the windows that are copied from one to the other."""
 
-    x: list[Any]  # x itself, or its three pieces
+    x: list[Any]  # x itself, or the three bfloat16 pieces of a float32 x
     matrix: Any  # dense weights, or codes
     per_group: list[Any]  # scales and biases
 
@@ -76,7 +76,7 @@ def grouped(
 @functools.partial(jax.jit, static_argnames=("rows", "dtype"))
 def _in_tiles(x: Array, weight: Stack, plan: _Plan, rows: int, dtype: DTypeLike) -> Array:
     dtype, tiling = jnp.dtype(dtype), tiling_for(rows, len(x) // rows, x.dtype, weight)
-    # The copy engine fills the last stage and block with zeros, but takes only whole tiles.
+    # TMA fills the last stage and block with zeros, but needs arrays of whole tiles.
     width = max(pl.cdiv(x.shape[1], 64) * 64, tiling.step)
     height = max(pl.cdiv(weight.shape[1], 8) * 8, WORKERS * tiling.outputs)
     xs = in_pieces(pad_last(x, width)) if needs_float32(x.dtype, weight) else [pad_last(x, width)]
@@ -106,12 +106,12 @@ def _launch(
     dtype: DTypeLike | None,
 ) -> Array:
     """Gives finished rows, or with no `dtype`, float32 sums [splits, tiles, outputs, rows]."""
-    rows, each, step, _, most_stages, splits = tiling
+    rows, each, step, splits = tiling.rows, tiling.outputs, tiling.step, tiling.splits
     tiles = len(arrays.x[0]) // rows
     scales = scales_in_a_step(tiling, weight) if arrays.per_group else 0
     block, (_, height, stored), width = WORKERS * each, arrays.matrix.shape, arrays.x[0].shape[1]
     blocks, steps = pl.cdiv(height, block), pl.cdiv(width, step) // splits
-    grid = min(tiles * blocks * splits, 2 if interpreting() else MULTIPROCESSORS)
+    grid = min(tiles * blocks * splits, 2 if interpreting() else sm_count())
     words = step * stored // width
 
     def buffers(stages: int) -> _Operands:
@@ -122,7 +122,7 @@ def _launch(
         )
 
     sizes = [math.prod(ring.shape) * ring.dtype.itemsize for ring in jax.tree.leaves(buffers(1))]
-    stages = min((_SHARED_BYTES - WORKERS * rows * 128) // sum(sizes), most_stages)
+    stages = min((_SHARED_BYTES - WORKERS * rows * 128) // sum(sizes), tiling.stages)
 
     def product_kernel(sources: _Operands, plan_refs: Any, *refs: Any) -> None:
         out_ref, rings, outgoing, loaded, consumed = refs
@@ -170,11 +170,11 @@ def _launch(
                 )
                 plgpu.barrier_wait(loaded.at[stage])
                 sums = _add(sums, _slabs(own, split * steps + index, weight, tiling), own.x)
-                plgpu.commit_smem()  # the loads above come before the next copy
+                plgpu.commit_smem()  # orders these loads before TMA's next write to the stage
                 plgpu.barrier_arrive(consumed.at[stage])
                 return sums
 
-            sums = lax.fori_loop(0, jnp.int32(steps), add_step, _zeros((each, rows)))
+            sums = lax.fori_loop(0, jnp.int32(steps), add_step, zeros((each, rows)))
             first_output += worker * each
             if dtype is None:
                 store(out_ref.at[split, tile, pl.ds(first_output, each)], sums)
@@ -188,13 +188,13 @@ def _launch(
 
         @pl.when(worker < WORKERS)
         def _() -> None:
-            plgpu.set_max_registers(232, action="increase")
+            plgpu.set_max_registers(_WORKER_REGISTERS, action="increase")
             pl.loop(0, rounds)(compute)
             plgpu.wait_smem_to_gmem(0)
 
         @pl.when(worker == WORKERS)
         def _() -> None:
-            plgpu.set_max_registers(40, action="decrease")
+            plgpu.set_max_registers(_FETCHER_REGISTERS, action="decrease")
             pl.loop(0, rounds)(fetch)
             pl.loop(rounds * steps, rounds * steps + stages)(wait_until_free)
 
@@ -248,15 +248,12 @@ def _slabs(own: _Operands, at: Array, weight: Stack, tiling: Tiling) -> Iterator
 def _add(sums: Array, slabs: Iterator[tuple[slice, Any]], xs: list[Ref]) -> Array:
     if len(xs) == 1:
         return accumulate(sums, ((values, xs[0].at[:, columns]) for columns, values in slabs))
-    # Of the nine products of pieces, three are below float32's precision. The tensor cores round
-    # their sums down, so they take the rest smallest first, and never see the running total.
+    # Float32 is three bfloat16 pieces on each side. Of their nine products, three are below its
+    # precision. The tensor cores truncate their sums, so the other six go smallest first, and the
+    # running total is added outside them.
     for columns, values in slabs:
         pieces = in_pieces(values)
         orders = (0, 2), (1, 1), (2, 0), (0, 1), (1, 0), (0, 0)
         pairs = ((pieces[left], xs[right].at[:, columns]) for left, right in orders)
-        sums += accumulate(_zeros(sums.shape), pairs)
+        sums += accumulate(zeros(sums.shape), pairs)
     return sums
-
-
-def _zeros(shape: tuple[int, ...]) -> Array:
-    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), _WGMMA)

@@ -14,8 +14,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from gatework.pallas_kernels.arrays import from_ordered_bits, ordered_bits
-from gatework.pallas_kernels.gpu.hardware import ClusterMemory, Ref
-from gatework.pallas_kernels.gpu.registers import LANES, WARPS, in_every_warp, iota, load, store
+from gatework.pallas_kernels.gpu.hardware import ClusterMemory
+from gatework.pallas_kernels.gpu.registers import (
+    LANES,
+    WARPS,
+    Ref,
+    in_every_warp,
+    iota,
+    load,
+    store,
+)
 
 # For each slab of a warpgroup's part of the row, the terms of each result.
 type Terms = Iterable[Sequence[Float[Array, "tiles 4 32"]]]
@@ -37,7 +45,17 @@ class Exchange:
     def max(self, turn: Array, terms: Terms) -> list[Array]:
         return self._reduce(turn, terms, jnp.max, jnp.maximum, -jnp.inf)
 
-    def synchronize(self) -> None:
+    def leave(self) -> None:
+        """Waits until no warp of the cluster can still read this block's shared memory."""
+        plgpu.commit_smem()  # for its warpgroup barrier
+        self._synchronize()
+
+    def _synchronize(self) -> None:
+        """A barrier over the cluster. A barrier over the warpgroup must come just before it.
+
+        One thread arrives at each block for its whole warpgroup, and Mosaic does not make it wait
+        for the other warps. They could still be reading, or miss a phase of the barrier.
+        """
         plgpu.barrier_arrive(self.barrier)
         plgpu.barrier_wait(self.barrier)
 
@@ -58,7 +76,7 @@ class Exchange:
         for slot, partial in enumerate(partials):
             own = pl.ds(slot * warps + self.group * WARPS, WARPS)
             store(self.mailbox.own(self.block).at[side, own], partial)
-        self.synchronize()
+        self._synchronize()  # Mosaic ends each store with a warpgroup barrier
         layout = in_every_warp(self.mailbox.shared.shape[1] // LANES)
         posted = [load(self.mailbox.of(block).at[side], layout) for block in range(self.blocks)]
         merged = functools.reduce(combine, posted)

@@ -1,7 +1,7 @@
-"""Dot products of what each lane holds, on the tensor cores.
+"""Dot products of what each lane holds, with the warp's `mma.sync` instruction.
 
-The warp's instruction multiplies every quad's weights by every quad's x. Only the diagonal is of
-use, and that still takes half the instructions of multiplying one weight at a time.
+It multiplies the weights of every quad (four lanes) by the x of every quad. Only the diagonal is
+needed, and that still takes half the instructions of scalar multiplies.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from gatework import internals
 from gatework.pallas_kernels.gpu.registers import LANES, Layout
 
 _QUAD = 4
-_TWO_ONES = 0x3F803F80
+_TWO_ONES = 0x3F803F80  # in bfloat16
 _MULTIPLY = (
     "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
     "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"

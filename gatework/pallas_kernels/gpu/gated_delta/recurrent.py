@@ -11,11 +11,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from gatework.pallas_kernels.arrays import pad_last
-from gatework.pallas_kernels.gpu.hardware import Ref
-from gatework.pallas_kernels.gpu.registers import along, load, options, store
+from gatework.pallas_kernels.gpu.registers import Ref, along, load, options, store
 from gatework.pallas_kernels.launch import launcher
 
-_KEY_LANES = 8
+_KEY_LANES = 8  # lanes of a warp that share the key axis
+_HEADS_TO_FILL_CHIP = 256  # over the whole batch: about two blocks for each SM
+_SERIES_BELOW = 0.125  # |g| under which six terms of exp's series reach float32's precision
 
 
 def key_head(value_head: Array, key_heads: int, value_heads: int, tiled: bool) -> Array:
@@ -25,11 +26,11 @@ def key_head(value_head: Array, key_heads: int, value_heads: int, tiled: bool) -
 
 
 def _decay(g: Float[Array, ""]) -> Float[Array, ""]:
-    """exp(g). The hardware's is biased near 1, where a slow head multiplies it up."""
+    """exp(g). The hardware's is biased near g = 0, and a slow head compounds that bias."""
     series = jnp.float32(1)
     for order in range(6, 0, -1):
         series = 1.0 + series * g * (1 / order)
-    return jnp.where(jnp.abs(g) < 0.125, series, jnp.exp(g))
+    return jnp.where(jnp.abs(g) < _SERIES_BELOW, series, jnp.exp(g))
 
 
 @launcher(by_row=6)
@@ -49,7 +50,8 @@ def recurrent(
     batch, length, heads, value_size = v.shape
     key_heads, key_size = k.shape[2:]
     # Wider loads use the bandwidth better, once there are enough blocks to fill the chip.
-    vector = 4 if batch * heads >= 256 and value_size % 64 == 0 and key_size <= 128 else 2
+    fills_chip = batch * heads >= _HEADS_TO_FILL_CHIP
+    vector = 4 if fills_chip and value_size % 64 == 0 and key_size <= 128 else 2
     columns = 128 if vector == 4 and value_size % 128 == 0 else 16 * vector
     q, k, v = pad_last(q, _KEY_LANES), pad_last(k, _KEY_LANES), pad_last(v, columns)
     state = pad_last(state, _KEY_LANES, columns)
@@ -106,6 +108,8 @@ def recurrent(
         out_type=out_type,
         grid=(batch, heads, v.shape[3] // columns),
         grid_names=("batch", "head", "part"),
+        # The state is both read and written, which is safe with no barrier: blocks own disjoint
+        # parts, and the load and the store share a layout that gives each element to one thread.
         compiler_params=options(unsafe_no_auto_barriers=True),
     )(q, k, v, g, beta)
     state = jax.freeze(state_ref)

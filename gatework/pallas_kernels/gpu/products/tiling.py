@@ -1,0 +1,87 @@
+"""How the product kernel cuts up its work."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array, DTypeLike, Float
+
+from gatework.formats import Quantized
+from gatework.pallas_kernels.gpu.hardware import sm_count
+
+type Stack = Float[Array, "E out in"] | Quantized
+
+FEWEST_ROWS = 8  # the narrowest right operand of the tensor cores
+WORKERS = 2  # warpgroups that multiply
+FEWEST_SCALES = 8  # TMA copies at least 16 bytes of a row
+
+_MEMORY_BOUND_ROWS = 32  # a tile of up to this many rows waits for memory, not for arithmetic
+_MOST_EXPERT_ROWS = 128
+_MOST_SPLITS = 8
+
+# An H100's speeds, for the estimate that chooses a tiling.
+_CHIP_BYTES_PER_NS = 3000
+_SM_BYTES_PER_NS = 28
+_SM_FLOPS_PER_NS = 5500
+_ADDING_KERNEL_NS = 1500  # to start the kernel that adds the splits
+_EPILOGUE_NS = 1000  # to write one tile's results
+
+
+class Tiling(NamedTuple):
+    rows: int  # of x, in a tile
+    outputs: int  # for each worker
+    step: int  # columns in a stage of the pipeline
+    slab: int  # columns that are dequantized before they are multiplied
+    stages: int  # at most
+    splits: int  # ranges of columns, whose float32 sums XLA adds
+
+
+def needs_float32(x: DTypeLike, weight: Stack) -> bool:
+    return x == jnp.float32 or not (isinstance(weight, Quantized) or weight.dtype == x)
+
+
+def most_rows(x: DTypeLike, weight: Stack) -> int:
+    """In an expert's tile, which may be partly empty. A single weight takes twice as many."""
+    return _MEMORY_BOUND_ROWS if needs_float32(x, weight) else _MOST_EXPERT_ROWS
+
+
+def scales_in_a_step(tiling: Tiling, weight: Quantized) -> int:
+    return max(FEWEST_SCALES, tiling.step // weight.group_size)
+
+
+def tiling_for(rows: int, tiles: int, x: DTypeLike, weight: Stack) -> Tiling:
+    inputs, group = weight.shape[2], weight.group_size if isinstance(weight, Quantized) else 0
+    usual = Tiling(rows, outputs=64, step=128, slab=64, stages=8, splits=1)
+    if needs_float32(x, weight):
+        base = usual if group else usual._replace(step=64)
+    elif rows > _MEMORY_BOUND_ROWS:
+        base = usual._replace(step=64) if rows > _MOST_EXPERT_ROWS else usual
+    elif group:  # more stages in flight would only delay the first
+        base = usual._replace(step=512, slab=128, stages=3)
+    else:
+        base = usual._replace(step=256, slab=128)
+    step = base.step
+    while step > usual.step and step > inputs:
+        step //= 2
+    base = base._replace(step=max(step, group), slab=max(base.slab, group))
+    tilings = (
+        base._replace(outputs=outputs, splits=splits)
+        for outputs in ((128, 64) if _MEMORY_BOUND_ROWS < rows <= _MOST_EXPERT_ROWS else (64,))
+        for splits in range(1, _MOST_SPLITS + 1)
+        if pl.cdiv(inputs, base.step) % splits == 0
+    )
+    return min(tilings, key=lambda tiling: _nanoseconds(tiling, tiles, weight))
+
+
+def _nanoseconds(tiling: Tiling, tiles: int, weight: Stack) -> float:
+    """A rough estimate."""
+    _, outputs, inputs = weight.shape
+    block = WORKERS * tiling.outputs
+    weight_bytes = weight.bits / 8 if isinstance(weight, Quantized) else 2
+    waves = pl.cdiv(tiles * pl.cdiv(outputs, block) * tiling.splits, sm_count())
+    each_weight = max(weight_bytes / _SM_BYTES_PER_NS, 2 * tiling.rows / _SM_FLOPS_PER_NS)
+    busiest_sm = waves * block * inputs / tiling.splits * each_weight
+    reading = outputs * inputs * weight_bytes / _CHIP_BYTES_PER_NS
+    sum_bytes = 8 * tiling.splits * tiles * tiling.rows * outputs  # float32, written and read
+    adding = _ADDING_KERNEL_NS + sum_bytes / _CHIP_BYTES_PER_NS if tiling.splits > 1 else 0
+    return max(busiest_sm, reading) + waves * _EPILOGUE_NS + adding
