@@ -12,6 +12,7 @@ from benchmarks.timing import timed
 from benchmarks.workloads import (
     DELTA_HEADS,
     TOP_EXPERTS,
+    Attention,
     Delta,
     DeltaGradient,
     DeltaLayer,
@@ -24,6 +25,7 @@ from benchmarks.workloads import (
 from gatework import ops
 from gatework.formats import Quantized
 from gatework.ops import backends
+from gatework.ops.attention import attention
 from gatework.ops.prepare_delta import prepare_delta
 from gatework.ops.tiles import for_kernel, worth_sorting
 
@@ -117,7 +119,21 @@ def grouped(work, backend, x, weights, experts):
     return [tiles.of_pairs(out)], time
 
 
+def attend(work, backend, *inputs):
+    def call(q, k, v, offsets):
+        if backend != "cuDNN":
+            return [attention(q, k, v, offsets, scale=work.scale, backend=backend)]
+        lengths = {
+            "query_seq_lengths": jnp.ones_like(offsets),
+            "key_value_seq_lengths": offsets + 1,
+        }
+        return [jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **lengths)]
+
+    return timed(call, *inputs)
+
+
 FORMS = {
+    Attention: attend,
     Delta: delta,
     DeltaGradient: delta_gradient,
     DeltaLayer: delta_layer,
@@ -130,12 +146,13 @@ FORMS = {
 
 def records(work, backends):
     inputs = work.inputs()
-    for backend in backends:
+    has_cudnn = isinstance(work, Attention) and "gpu" in backends  # the one peer that runs in JAX
+    for backend in [*backends, "cuDNN"] if has_cudnn else backends:
         if measured := FORMS[type(work)](work, backend, *jax.device_put(inputs)):
             results, time = measured
             yield {
                 "work": work.name,
-                "by": "xla" if backend == "xla" else "kernel",
+                "by": "kernel" if backend in ("gpu", "tpu") else backend,
                 "time": time,
                 "error": float(work.error(inputs, [np.asarray(x) for x in results])),
                 "bytes": work.bytes_moved(inputs),

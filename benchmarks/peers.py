@@ -133,7 +133,7 @@ def arguments_of(work, inputs):
 def main():
     for work in chosen(sys.argv[1:]):
         inputs = work.inputs()
-        for package, peer in PEERS[type(work)].items():
+        for package, peer in PEERS.get(type(work), {}).items():
             try:
                 name = f"{package} {importlib.metadata.version(package)}"
             except importlib.metadata.PackageNotFoundError:

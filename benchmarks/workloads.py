@@ -248,7 +248,43 @@ class Grouped:
     tolerance = 5e-3
 
 
+@dataclasses.dataclass
+class Attention:
+    """One query for each row, over a full cache. The heads are Qwen3.5-9B's."""
+
+    batch: int
+    keys: int
+    heads: tuple[int, int, int] = (16, 4, 256)
+
+    @property
+    def name(self):
+        return f"attention for one query, batch {self.batch}, {self.keys} keys"
+
+    @property
+    def scale(self):
+        return self.heads[2] ** -0.5
+
+    def inputs(self):
+        rng, (heads, key_heads, size) = np.random.default_rng(0), self.heads
+        k, v = (bfloat16_normal(rng, self.batch, self.keys, key_heads, size) for _ in "kv")
+        offsets = np.full(self.batch, self.keys - 1, np.int32)
+        return bfloat16_normal(rng, self.batch, 1, heads, size), k, v, offsets
+
+    def bytes_moved(self, inputs):
+        return sum(x.nbytes for x in inputs) + inputs[0].nbytes
+
+    def error(self, inputs, results):
+        """The worst relative error of a head of the last row."""
+        exact = references.attention(*(x[-1:] for x in inputs), self.scale)
+        return references.worst_error(results[0][-1:], exact)
+
+    tolerance = 5e-3
+
+
 WORKLOADS = [
+    Attention(1, 256),
+    Attention(1, 32768),
+    Attention(128, 1024),
     Delta(1, 8192),
     Delta(4, 4096),
     DeltaGradient(1, 8192),

@@ -9,10 +9,11 @@ from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from gatework import internals
-from gatework.ops.backends import HOPPER, TPU, Backend
+from gatework.ops.backends import HOPPER, TPU, Backend, kernels
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 
-_CUDNN_HEAD_SIZE, _SPLASH_HEAD_SIZE = 256, 512
+_CUDNN_HEAD_SIZE, _KERNEL_HEAD_SIZE, _KERNEL_HEAD_STEP = 256, 512, 64
+_FEW_QUERIES = 16
 # Blocks fit a CPU's cache. On an accelerator each costs a wait for the host, so they are large.
 _CPU_QUERIES, _CPU_KEYS = 256, 128
 _ACCELERATOR_QUERIES, _ACCELERATOR_SCORES = 1024, 2**21
@@ -113,8 +114,8 @@ def _query_block(
 def _splash_limit(_: _Settings, q: Array, k: Array, *rest: object) -> str | None:
     from gatework.pallas_kernels.tpu.attention import table_fits
 
-    if q.shape[-1] > _SPLASH_HEAD_SIZE:
-        return f"the kernel takes head sizes up to {_SPLASH_HEAD_SIZE}"
+    if q.shape[-1] > _KERNEL_HEAD_SIZE:
+        return f"the kernel takes head sizes up to {_KERNEL_HEAD_SIZE}"
     return None if table_fits(q, k) else "too many queries and keys; pass the prompt in pieces"
 
 
@@ -123,15 +124,37 @@ def _splash_drawback(_: _Settings, q: Array, *rest: object) -> str | None:
     return copies if q.shape[1] == 1 else None
 
 
-@with_gradient_of(_xla)
-def _splash(settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | None) -> Array:
-    from gatework.pallas_kernels.tpu import attention as kernel
-
+def _kernel(
+    backend: str, settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | None
+) -> Array:
     offsets = jnp.zeros(len(q), jnp.int32) if offsets is None else offsets.astype(jnp.int32)
-    return kernel.attention(q, k, v, offsets, **settings._asdict())
+    return kernels(backend, "attention").attention(q, k, v, offsets, **settings._asdict())
 
 
-def _cudnn_limit(_: _Settings, q: Array, *rest: object) -> str | None:
+_gpu, _splash = (with_gradient_of(_xla)(functools.partial(_kernel, b)) for b in ("gpu", "tpu"))
+
+
+def _gpu_limit(_: _Settings, q: Array, k: Array, v: Array, offsets: Array | None) -> str | None:
+    if not q.dtype == k.dtype == v.dtype != jnp.float32:
+        return "the kernel takes inputs of one 16-bit dtype"
+    if q.shape[-1] > _KERNEL_HEAD_SIZE or q.shape[-1] % _KERNEL_HEAD_STEP:
+        sizes = f"multiples of {_KERNEL_HEAD_STEP} up to {_KERNEL_HEAD_SIZE}"
+        return f"the kernel takes head sizes that are {sizes}"
+    return None
+
+
+def _gpu_drawback(_: _Settings, q: Array, *rest: object) -> str | None:
+    return None if q.shape[1] <= _FEW_QUERIES else f"the kernel is for up to {_FEW_QUERIES} queries"
+
+
+def _gpu_largest(_: _Settings, q: Array, *rest: object) -> int:
+    return 8 * q.size  # a key head's queries are padded to 8
+
+
+def _cudnn_limit(_: _Settings, q: Array, k: Array, v: Array, offsets: Array | None) -> str | None:
+    if offsets is not None and q.shape[1] <= _FEW_QUERIES:
+        # Seen for one query over more than 64 keys: now and then a row's last bits differ.
+        return "cuDNN's decoding does not give the same bits twice"
     if q.dtype == jnp.float32:
         return "cuDNN takes only 16-bit inputs"
     if q.shape[-1] > _CUDNN_HEAD_SIZE or q.shape[-1] % 8:
@@ -166,8 +189,6 @@ def _cudnn(settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | N
     # cuDNN's causal mask starts at the first key, so queries cannot simply follow a prefix.
     if settings.window:
         return rows(causal(rows(q, -offsets, k.shape[1]), k, v), offsets, length)
-    if length == 1:
-        return over_first(jnp.minimum(offsets + 1, k.shape[1]))
     own = rows(k, offsets, length), rows(v, offsets, length)
     recent, recent_mass = causal(q, *own, return_residual=True)
     past, past_mass = over_first(jnp.clip(offsets, 1, k.shape[1]), return_residual=True)
@@ -177,6 +198,7 @@ def _cudnn(settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | N
 
 
 _IMPLEMENTATIONS: Implementations[_Settings, Array, Array, Array, Array | None, Array] = [
+    Kernel(HOPPER, _gpu, _gpu_limit, drawback=_gpu_drawback, largest=_gpu_largest),
     Kernel(HOPPER, _cudnn, _cudnn_limit, largest=_cudnn_largest, library="cudnn"),
     Kernel(TPU, _splash, _splash_limit, drawback=_splash_drawback),
     Plain(_xla),

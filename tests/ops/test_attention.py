@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from gatework.ops.attention import attention
+from gatework.ops.backends import HOPPER
+from gatework.ops.explain import explain
 from tests import references
-from tests.conftest import further, kernels_runnable
+from tests.conftest import further, kernels_runnable, on_hopper
 
 
 @pytest.fixture(params=["auto", "tpu"])
@@ -17,14 +19,14 @@ def backend(request):
         yield request.param
 
 
-@pytest.mark.parametrize(("dtype", "bar"), [("float32", 2e-6), ("bfloat16", 5e-3)])
+@pytest.mark.parametrize(("dtype", "bar"), [("float32", 2e-6), further("bfloat16", 5e-3)])
 @pytest.mark.parametrize(
     ("length", "keys", "offsets", "window"),
     [
-        further(301, 301, None, None),
-        further(301, 301, None, 40),
+        pytest.param(301, 301, None, None, marks=pytest.mark.exhaustive),
+        pytest.param(301, 301, None, 40, marks=pytest.mark.exhaustive),
         further(1, 300, [0, 257], None),
-        further(37, 300, [0, 263], None),
+        pytest.param(37, 300, [0, 263], None, marks=pytest.mark.exhaustive),
         (37, 77, [3, 40], 40),
     ],
 )
@@ -35,7 +37,7 @@ def test_matches_float64(backend, dtype, bar, length, keys, offsets, window):
     starts = offsets and jnp.array(offsets)
     out = attention(q, k, v, starts, scale=0.3, window=window, backend=backend)
     expected = references.attention(q, k, v, offsets or 0, 0.3, window)
-    assert references.relative_error(out, expected) < bar
+    references.assert_close(out, expected, bar)
 
 
 @pytest.mark.parametrize(("offsets", "window"), [([0, 1000], None), ([700, 1000], 130)])
@@ -46,10 +48,11 @@ def test_several_blocks_of_queries_and_keys(backend, offsets, window):
     k, v = rng.standard_normal((2, 2, 1100, 1, 256), np.float32)
     out = attention(q, k, v, jnp.array(offsets), scale=0.06, window=window, backend=backend)
     expected = references.attention(q, k, v, offsets, 0.06, window)
-    assert references.relative_error(out, expected) < 2e-6
+    references.assert_close(out, expected, 2e-6)
 
 
-@pytest.mark.parametrize("length", [2, further(300)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("length", [2, 300])
 def test_gradients_match_differences(backend, length):
     rng = np.random.default_rng(1)
     arrays, directions = rng.standard_normal((2, 3, 1, length, 2, 8))
@@ -60,6 +63,7 @@ def test_gradients_match_differences(backend, length):
     assert slope == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("size", [64, 512])
 def test_a_long_prompt_holds_no_square_matrix(size):
     length = 32768
@@ -68,3 +72,46 @@ def test_a_long_prompt_holds_no_square_matrix(size):
         jax.jit(functools.partial(attention, offsets=None, scale=1.0)).lower(x, x, x).compile()
     )
     assert program.memory_analysis().temp_size_in_bytes < length**2 / 3
+
+
+def hopper_only(*values):
+    return pytest.param(*values, marks=on_hopper)
+
+
+@pytest.mark.parametrize(
+    ("length", "heads", "keys", "offsets", "window", "dtype"),
+    [
+        (3, (3, 1, 64), 136, [5, 130], 70, "bfloat16"),
+        pytest.param(1, (2, 2, 64), 330, [329, 64], None, "float16", marks=pytest.mark.exhaustive),
+        hopper_only(1, (16, 4, 256), 4096, [0, 63, 64, 1000, 4095], None, "bfloat16"),
+        hopper_only(1, (16, 4, 256), 1024, list(range(3, 1024, 15)), None, "bfloat16"),
+        hopper_only(1, (16, 2, 512), 2048, [2047], None, "bfloat16"),
+        hopper_only(16, (16, 2, 512), 1040, [0, 500, 1024], 1024, "bfloat16"),
+        hopper_only(16, (32, 8, 64), 5001, [0, 70, 4985], None, "float16"),
+        hopper_only(5, (9, 3, 192), 30, [0, 25], 8, "bfloat16"),
+        hopper_only(7, (40, 1, 128), 777, [770, 1], 129, "bfloat16"),
+        hopper_only(1, (2, 1, 320), 1, [0], None, "bfloat16"),
+    ],
+)
+def test_the_gpu_kernel_matches_float64(monkeypatch, length, heads, keys, offsets, window, dtype):
+    if HOPPER.why_absent() and window is None:  # so few SMs that a block takes a whole row
+        monkeypatch.setattr("gatework.pallas_kernels.gpu.attention.sm_count", lambda: 4)
+    rng, offsets = np.random.default_rng(0), np.int32(offsets)
+    q = jnp.asarray(rng.standard_normal((len(offsets), length, heads[0], heads[2])), dtype)
+    k, v = jnp.asarray(rng.standard_normal((2, len(offsets), keys, *heads[1:]), np.float32), dtype)
+    run = functools.partial(attention, scale=2 * heads[2] ** -0.5, window=window, backend="gpu")
+    assert [call.backend for call in explain(run, q, k, v, offsets)] == ["gpu"]
+    with kernels_runnable():
+        out = run(q, k, v, offsets)
+    expected = references.attention(q, k, v, offsets, 2 * heads[2] ** -0.5, window)
+    references.assert_close(out, expected, 3e-3 if dtype == "bfloat16" else 4e-4)
+    if not HOPPER.why_absent():
+        assert all((run(q, k, v, offsets) == out).all() for _ in range(50))
+
+
+@pytest.mark.parametrize(("size", "chosen"), [(64, "gpu"), (96, "xla")])
+def test_decoding_never_takes_cudnn(monkeypatch, size, chosen):
+    monkeypatch.setattr("gatework.ops.backends.why_not_hopper", lambda: None)
+    q, k = (jax.ShapeDtypeStruct((1, length, 2, size), jnp.bfloat16) for length in (1, 128))
+    [call] = explain(attention, q, k, k, np.int32([100]), scale=1.0)
+    assert call.backend == chosen

@@ -1,0 +1,190 @@
+"""Attention of a few queries over a cache, with a fixed order of summation.
+
+A block takes one key head of one row, and one split of the keys that the row holds. It computes
+the transposed products, so that keys and values are the tensor cores' tall operand and the queries
+may be only 8 wide. One warpgroup fetches tiles of keys and of values in turn, and one computes.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int32
+
+from gatework.pallas_kernels.arrays import pad_last
+from gatework.pallas_kernels.gpu.hardware import Product, interpreting, multiply, sm_count
+from gatework.pallas_kernels.gpu.registers import Ref, along, iota, options, store, swizzled, zeros
+from gatework.pallas_kernels.launch import launcher
+
+_WGMMA = plgpu.Layout.WGMMA
+_KEYS = 64  # in a tile
+_TMA_ROWS = 8  # a swizzled copy takes whole groups of this many rows
+_MOST_QUERIES, _MOST_SUMS = 64, 8192  # for a block; its sums are 64 registers a thread
+_RING_BYTES, _FEWEST_STAGES, _MOST_STAGES = 96 * 1024, 3, 8  # two blocks fit an SM
+_HIDDEN = -1e30  # finite, so that a tile in which a query sees nothing gives no NaN
+
+
+class Tuning(NamedTuple):
+    queries: int  # in a block: tokens times the query heads that share a key head
+    splits: int  # of a row's keys
+    stages: int  # tiles in flight
+
+
+def tuning_for(q: Float[Array, "B T H D"], k: Float[Array, "B S Hk D"]) -> Tuning:
+    (batch, length, heads, size), (_, slots, key_heads, _) = q.shape, k.shape
+    wanted = length * heads // key_heads
+    most = min(_MOST_QUERIES, pl.next_power_of_2(_MOST_SUMS // size + 1) // 2)
+    queries = min(max(pl.next_power_of_2(wanted), _TMA_ROWS), most)
+    blocks = batch * key_heads * pl.cdiv(wanted, queries)
+    splits = min(max(sm_count() // blocks, 1), pl.cdiv(slots, _KEYS))
+    stages = _RING_BYTES // (_KEYS * size * k.dtype.itemsize)
+    return Tuning(queries, splits, min(max(stages, _FEWEST_STAGES), _MOST_STAGES))
+
+
+@launcher(by_row=4)
+def attention(
+    q: Float[Array, "B T H D"],
+    k: Float[Array, "B S Hk D"],
+    v: Float[Array, "B S Hk D"],
+    offsets: Int32[Array, " B"],
+    *,
+    scale: float,
+    window: int | None,
+    tuning: Tuning | None = None,
+) -> Float[Array, "B T H D"]:
+    """Query t sits at key `offsets + t`. D is a multiple of 64."""
+    (batch, length, heads, size), key_heads = q.shape, k.shape[2]
+    group, tuning = heads // key_heads, tuning or tuning_for(q, k)
+    rows = q.reshape(batch, length, key_heads, group, size).swapaxes(1, 2)
+    rows = pad_last(rows.reshape(batch, key_heads, -1, size), tuning.queries, 1)
+    k, v = (x.reshape(batch, -1, key_heads * size) for x in (k, v))
+    k, v = (pad_last(x, _KEYS if x.shape[1] < _KEYS else _TMA_ROWS, 1) for x in (k, v))
+    outs, logsumexps = _in_splits(rows, k, v, offsets, length, group, scale, window, tuning)
+    out = outs[0] if tuning.splits == 1 else _merged(outs, logsumexps)
+    out = out.swapaxes(-1, -2).reshape(rows.shape)[:, :, : length * group]
+    out = out.reshape(batch, key_heads, length, group, size).swapaxes(1, 2)
+    return out.reshape(q.shape).astype(q.dtype)
+
+
+def _merged(
+    outs: Float[Array, "splits *batch D queries"], logsumexps: Float[Array, "splits *batch queries"]
+) -> Float[Array, "*batch D queries"]:
+    return (outs * jax.nn.softmax(logsumexps, axis=0)[..., None, :]).sum(axis=0)
+
+
+def _in_splits(
+    q: Float[Array, "B Hk tiles*queries D"],
+    k: Float[Array, "B S Hk*D"],
+    v: Float[Array, "B S Hk*D"],
+    offsets: Int32[Array, " B"],
+    length: int,
+    group: int,
+    scale: float,
+    window: int | None,
+    tuning: Tuning,
+) -> tuple[Float[Array, "splits B Hk tiles D queries"], Float[Array, "splits B Hk tiles queries"]]:
+    (batch, key_heads, _, size), slots = q.shape, k.shape[1]
+    queries, splits, stages = tuning
+    tiles, shape = q.shape[2] // queries, (_KEYS, queries)
+
+    def attention_kernel(q_ref: Ref, k_ref: Ref, v_ref: Ref, offsets_ref: Ref, *refs: Ref) -> None:
+        out_ref, logsumexp_ref, q_smem, weights_smem, ring, q_loaded, loaded, consumed = refs
+        row, split, tile, head = (lax.axis_index(n) for n in ("batch", "split", "tile", "head"))
+        offset, first_query = offsets_ref[row], tile * queries
+        # The splits share the keys that these queries see, however large the cache is.
+        last_token = jnp.minimum(_div(first_query + queries - 1, group), length - 1)
+        end = _div(jnp.minimum(offset + last_token, slots - 1), _KEYS) + 1
+        oldest = 0 if window is None else offset + _div(first_query, group) - window + 1
+        begin = _div(jnp.maximum(oldest, 0), _KEYS)
+        span = _div(end - begin + splits - 1, splits)
+        begin += split * span
+        steps = jnp.maximum(jnp.minimum(span, end - begin), 0)
+
+        def first_key(step: Array) -> Array:
+            """A tile past the end slides back."""
+            groups = (begin + step) * (_KEYS // _TMA_ROWS)
+            return jnp.minimum(groups, (slots - _KEYS) // _TMA_ROWS) * _TMA_ROWS
+
+        def fetch(step: Array) -> None:
+            for half, ref in enumerate((k_ref, v_ref)):
+                stage = lax.rem(2 * step + half, jnp.int32(stages))
+                wait = functools.partial(plgpu.barrier_wait, consumed.at[stage])
+                pl.when(2 * step + half >= stages)(wait)
+                source = ref.at[row, pl.ds(first_key(step), _KEYS), pl.ds(head * size, size)]
+                plgpu.copy_gmem_to_smem(source, ring.at[stage], loaded.at[stage])
+
+        def times_tile(turn: Array, right: Ref, plus: Array | None = None) -> Array:
+            """Keys times the queries; or with `plus`, transposed values times the weights."""
+            stage = lax.rem(turn, jnp.int32(stages))
+            plgpu.barrier_wait(loaded.at[stage])
+            left = ring.at[stage] if plus is None else ring.at[stage].T
+            [result] = multiply(Product(left, right, plus=plus, transpose_right=True))
+            if interpreting():  # its stand-in reads with plain loads, which TMA does not wait for
+                plgpu.commit_smem()
+            pl.when(turn + stages < 2 * steps)(lambda: plgpu.barrier_arrive(consumed.at[stage]))
+            return result
+
+        def absorb(step: Array, running: tuple[Array, ...]) -> tuple[Array, ...]:
+            best, masses, out = running
+            scores = times_tile(2 * step, q_smem) * scale
+            key = iota(shape, 0, _WGMMA) + first_key(step)
+            # Query n is of token n // group, so compare in units of a group.
+            age = iota(shape, 1, _WGMMA) + first_query + (offset - key) * group
+            seen = (age >= 0) & (key >= (begin + step) * _KEYS)
+            seen = seen if window is None else seen & (age < window * group)
+            scores = jnp.where(seen, scores, _HIDDEN)
+            # This maximum makes the warps meet, so none still reads the last step's weights.
+            new_best = jnp.maximum(best, scores.max(axis=0))
+            weights = jnp.exp(scores - along(1, new_best, shape, _WGMMA))
+            weights_smem.T[...] = weights.astype(weights_smem.dtype)
+            plgpu.commit_smem()
+            fade = jnp.exp(best - new_best)
+            out = times_tile(2 * step + 1, weights_smem, out * along(1, fade, out.shape, _WGMMA))
+            return new_best, masses * along(1, fade, shape, _WGMMA) + weights, out
+
+        @pl.when(lax.axis_index("group") == 0)
+        def _() -> None:
+            own = q_ref.at[row, head, pl.ds(first_query, queries)]
+            plgpu.copy_gmem_to_smem(own, q_smem, q_loaded)
+            plgpu.barrier_wait(q_loaded)
+            best = zeros((queries,), _WGMMA.reduce(0)) + _HIDDEN
+            running = best, zeros(shape), zeros((size, queries))
+            best, masses, out = lax.fori_loop(0, steps, absorb, running)
+            mass = jnp.maximum(masses.sum(axis=0), 1.0)  # the best key weighs 1, if there is a key
+            out *= along(1, 1.0 / mass, out.shape, _WGMMA)
+            store(out_ref.at[split, row, head, tile], out.astype(out_ref.dtype))
+            store(logsumexp_ref.at[split, row, head, tile], best + jnp.log(mass))
+
+        @pl.when(lax.axis_index("group") == 1)
+        def _() -> None:
+            pl.loop(0, steps)(fetch)
+
+    blocks = splits, batch, key_heads, tiles
+    return plgpu.kernel(
+        attention_kernel,
+        out_type=(
+            jax.ShapeDtypeStruct((*blocks, size, queries), q.dtype if splits == 1 else jnp.float32),
+            jax.ShapeDtypeStruct((*blocks, queries), jnp.float32),
+        ),
+        scratch_types=(
+            swizzled((queries, size), q.dtype),
+            swizzled((queries, _KEYS), q.dtype),
+            swizzled((stages, _KEYS, size), q.dtype),
+            plgpu.Barrier(),
+            plgpu.Barrier(num_barriers=stages),
+            plgpu.Barrier(num_barriers=stages),
+        ),
+        grid=(batch, splits, tiles, key_heads),
+        grid_names=("batch", "split", "tile", "head"),
+        num_threads=2,
+        thread_name="group",
+        compiler_params=options(),
+    )(q, k, v, offsets)
+
+
+def _div(count: Array, size: int) -> Array:
+    return lax.div(jnp.int32(count), jnp.int32(size))
