@@ -12,7 +12,7 @@ from unittest import mock
 
 import gatework as gw
 from gatework.checkpoints.native import version2
-from gatework.layers.weights import bytes_of
+from gatework.formats.sizes import bytes_of
 
 SIZES = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 16}
 ROUNDS = 15

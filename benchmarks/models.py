@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import gatework as gw
 from benchmarks import agreement, wall
 from benchmarks.timing import timed
+from gatework.formats.sizes import bytes_of
 from gatework.generation.bursts import active_bytes
 from gatework.generation.programs import capacity_for
-from gatework.layers.weights import bytes_of
 
 PARTS = "first", "decode", "prefill", "scaling", "agreement"
 LARGE_BATCH, LONG_CONTEXT = 32, 32768

@@ -1,3 +1,6 @@
+import dataclasses
+import operator
+import pickle
 from pathlib import Path
 
 import gguf
@@ -6,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gatework.formats import Quantized, schemes
+from gatework import ops
+from gatework.formats import Quantized, division, schemes
+from gatework.formats.packed import FORMATS
 
 MLX = np.load(Path(__file__).parent / "fixtures" / "affine.npz")
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
@@ -77,7 +82,7 @@ def test_division_is_corrected_where_hardware_approximates():
     rng = np.random.default_rng(0)
     a, b = rng.standard_normal((2, 100_000), np.float32)
     off = ((a / b).view(np.int32) + rng.integers(-2, 3, a.size, np.int32)).view(np.float32)
-    np.testing.assert_array_equal(jax.jit(schemes.corrected)(off, a, b), a / b)
+    np.testing.assert_array_equal(jax.jit(division.corrected)(off, a, b), a / b)
 
 
 def test_it_is_a_pytree_with_leading_axes():
@@ -108,6 +113,8 @@ WORDS = np.zeros((2, 8), np.uint32)
         (lambda: quantize(ONES, "q8_0").to_mlx(), "use to_q8_0"),
         (lambda: quantize(ONES, "affine4").to_q8_0(), "use to_mlx"),
         (lambda: quantize(ONES, "q8_0")[0, :32], "last axis"),
+        (lambda: Quantized(WORDS, ONES, None, 4, 64), "no format has bits=4 and no biases"),
+        (lambda: Quantized(WORDS, ONES, ONES, 4, 64, format="q4"), "format='q4'"),
         (lambda: Quantized.from_q8_0(np.zeros(33, np.uint8)), "34 bytes"),
         (lambda: Quantized.from_mlx(WORDS, ONES, ONES, bits=4, group_size=64), "scales of shape"),
         (lambda: Quantized.from_mlx(ONES, ONES, ONES, bits=4, group_size=64), "uint32"),
@@ -116,3 +123,54 @@ WORDS = np.zeros((2, 8), np.uint32)
 def test_errors_name_the_cause(call, message):
     with pytest.raises((ValueError, TypeError, IndexError), match=message):
         call()
+
+
+@pytest.mark.parametrize("format", ["q8_0", "affine4", "affine8"])
+def test_the_constructor_and_replace_need_no_format(format):
+    weight = quantize(ONES, format, 32)
+    fields = weight.codes, weight.scales, weight.biases
+    again = Quantized(*fields, weight.bits, 32)
+    assert again.format == format and jax.tree.structure(again) == jax.tree.structure(weight)
+    assert all(map(operator.is_, jax.tree.leaves(again), fields))
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(again)]
+    assert paths == [".codes", ".scales", ".biases"][: 2 if format == "q8_0" else 3]
+    assert dataclasses.replace(weight, scales=weight.scales * 2).format == format
+    assert dataclasses.replace(weight, bits=8, biases=None).format == "q8_0"
+    assert dataclasses.replace(weight, bits=2, biases=weight.scales).format == "affine2"
+    assert jax.tree.map(lambda _: None, weight).format == format
+    assert pickle.loads(pickle.dumps(weight)).format == format
+
+
+class Squares:
+    """Four bits and no biases, and not linear: a value is (code / 15)**2 * scale."""
+
+    name = for_routers = "squares"
+    bits, group_sizes, default_group_size = 4, (32,), 32
+    has_biases = fusable = False
+
+    def scale_dtype(self, weight):
+        return weight
+
+    def encode(self, groups):
+        scales = groups.max(axis=-1, keepdims=True)
+        return jnp.rint(15 * jnp.sqrt(groups / scales)), scales, None
+
+    def decode(self, codes, scales, biases):
+        return (codes / 15) ** 2 * scales
+
+
+def test_a_new_format_needs_no_change_to_an_op(monkeypatch):
+    monkeypatch.setitem(FORMATS, "squares", Squares())
+    dense = np.float32((np.arange(32) // 2) ** 2 * [[1], [3]])
+    weight = quantize(dense, "squares")
+    for rows in 1, 2:
+        np.testing.assert_allclose(
+            ops.linear(ONES[:rows, :32], weight), [[2480, 7440]] * rows, 1e-6
+        )
+    with pytest.raises(ValueError, match="not squares"):
+        ops.linear(ONES[:, :32], weight, backend="gpu")
+
+
+def test_no_gradient_passes_through_quantizing():
+    gradient = jax.jit(jax.grad(lambda w: quantize(w, "affine4").dequantize().sum()))(ONES)
+    assert not gradient.any()

@@ -9,8 +9,8 @@ import numpy as np
 
 from gatework.checkpoints.slabs import Slabs
 from gatework.formats import Quantized
-from gatework.formats.quantized import Q8_0_BYTES, Q8_0_GROUP
-from gatework.formats.schemes import Scheme
+from gatework.formats.quantized import from_file, to_file
+from gatework.formats.schemes import Scheme, scheme
 from gatework.layers import Decoder
 
 type Shape = tuple[int, ...]
@@ -20,42 +20,34 @@ type Stored = Part | tuple[Part, ...] | Slabs
 # told that the stored weights are dense, it also refuses a model that is too large.
 type Check = Callable[[Decoder, bool], None]
 
-Q8_0 = Scheme("q8_0", Q8_0_GROUP)
+Q8_0 = scheme("q8_0")
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """A quantized weight as files hold it: GGUF's blocks, or MLX's weight, scales and biases."""
+    """A quantized weight as files hold it: its format's `file_arrays`."""
 
     arrays: tuple[Any, ...]
     scheme: Scheme = dataclasses.field(metadata={"static": True})
 
     @staticmethod
     def of(weight: Quantized) -> "Packed":
-        scheme = Scheme(weight.format, weight.group_size)
-        return Packed((weight.to_q8_0(),) if scheme == Q8_0 else weight.to_mlx(), scheme)
+        return Packed(to_file(weight), Scheme(weight.format, weight.group_size))
 
     @property
     def shape(self) -> Shape:
-        *leading, last = self.arrays[-1].shape
-        groups = last // Q8_0_BYTES if self.scheme == Q8_0 else last
+        *leading, groups = self.scheme.packed_format.groups_in_file(self.arrays)
         return *leading, groups * self.scheme.group_size
 
     def quantized(self) -> Quantized:
-        if self.scheme == Q8_0:
-            return Quantized.from_q8_0(*self.arrays)
-        bits, group_size = bits_of(self.scheme), self.scheme.group_size
-        return Quantized.from_mlx(*self.arrays, bits=bits, group_size=group_size)
-
-
-def bits_of(scheme: Scheme) -> int:
-    return 8 if scheme == Q8_0 else int(scheme.format.removeprefix("affine"))
+        return from_file(self.arrays, self.scheme.packed_format, self.scheme.group_size)
 
 
 def packed_bytes(count: int, scheme: Scheme) -> int:
     """For `count` values, with 16-bit scales and biases."""
-    return count * bits_of(scheme) // 8 + count // scheme.group_size * (2 if scheme == Q8_0 else 4)
+    format = scheme.packed_format
+    return count * format.bits // 8 + count // scheme.group_size * 2 * (1 + format.has_biases)
 
 
 @dataclasses.dataclass(frozen=True)

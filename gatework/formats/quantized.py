@@ -9,37 +9,52 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, ArrayLike, DTypeLike, Float, UInt, UInt8, UInt32
 
 from gatework.formats import packing
+from gatework.formats.packed import FORMATS
+from gatework.formats.packed.affine import AFFINE, AFFINE_BITS, GROUP_SIZES
+from gatework.formats.packed.protocol import Fields, PackedFormat
+from gatework.formats.packed.q8_0 import Q8_0
 from gatework.formats.packing import in_runs, joined_runs
 from gatework.formats.rounding import narrow
-
-AFFINE_BITS = (2, 3, 4, 5, 6, 8)
-GROUP_SIZES = (32, 64, 128)
-Q8_0_GROUP, Q8_0_BYTES = 32, 34
-Q8_0_ZERO = 128  # the stored code of 0, so that codes of every format are unsigned
+from gatework.formats.sizes import bytes_of
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Quantized:
     """A pytree that stands for a float array [..., in]. Indexing takes from the leading axes.
 
-    An affine weight is code * scale + bias. A Q8_0 weight has no biases. The layout of `codes`
-    is the kernels' and may change: use `to_mlx` and `to_q8_0` for the bits.
+    The layout of `codes` is the kernels' and may change: use `to_mlx` and `to_q8_0` for the bits.
+
+    Attributes:
+        format: its name. Made with none, or given other bits or biases by `dataclasses.replace`,
+            a weight takes the first format that has such bits and biases.
     """
 
     codes: UInt[Array, "*batch words"]
     scales: Float[Array, "*batch groups"]
     biases: Float[Array, "*batch groups"] | None
-    bits: int = dataclasses.field(metadata={"static": True})
-    group_size: int = dataclasses.field(metadata={"static": True})
+    bits: int
+    group_size: int
+    format: str = dataclasses.field(default="", kw_only=True)
+
+    def __post_init__(self) -> None:
+        has_biases = self.biases is not None
+        names = [n for n, f in FORMATS.items() if (f.bits, f.has_biases) == (self.bits, has_biases)]
+        if self.format and self.format not in FORMATS:
+            raise ValueError(f"Quantized: format={self.format!r} must be in {', '.join(FORMATS)}.")
+        if not names:
+            raise ValueError(
+                f"Quantized: no format has bits={self.bits!r} and {'' if has_biases else 'no '}"
+                f"biases. The formats are {', '.join(FORMATS)}."
+            )
+        if self.format not in names:
+            object.__setattr__(self, "format", names[0])
 
     @property
-    def format(self) -> str:
-        return "q8_0" if self.biases is None else f"affine{self.bits}"
+    def packed_format(self) -> PackedFormat:
+        return FORMATS[self.format]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,7 +70,7 @@ class Quantized:
 
     @property
     def nbytes(self) -> int:
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+        return bytes_of(self)
 
     def __repr__(self) -> str:
         shape = self.shape if hasattr(self.scales, "shape") else self.scales
@@ -94,88 +109,73 @@ class Quantized:
         group_size: int,
     ) -> "Quantized":
         """From the three arrays that `mlx.core.quantize` gives."""
-        op = "Quantized.from_mlx"
         if bits not in AFFINE_BITS or group_size not in GROUP_SIZES:
             raise ValueError(
-                f"{op}: bits={bits!r} must be one of {AFFINE_BITS}, and "
+                f"Quantized.from_mlx: bits={bits!r} must be one of {AFFINE_BITS}, and "
                 f"group_size={group_size!r} one of {GROUP_SIZES}."
             )
-        weight, scales, biases = (_as_array(x) for x in (weight, scales, biases))
-        if weight.dtype != np.uint32:
-            raise TypeError(f"{op}: weight has dtype {weight.dtype}; pass the packed uint32 words.")
-        for name, array in ("scales", scales), ("biases", biases):
-            if not jnp.issubdtype(array.dtype, jnp.floating):
-                raise TypeError(f"{op}: {name} has dtype {array.dtype}; pass floats.")
-            words = tuple(groups * group_size * bits // 32 for groups in array.shape[-1:])
-            if not words or weight.shape != array.shape[:-1] + words:
-                raise ValueError(
-                    f"{op}: {name} of shape {array.shape} and weight of shape {weight.shape} do "
-                    f"not fit bits={bits} and group_size={group_size}. Check those two."
-                )
-        codes = _from_stream(weight, int(bits))
-        return Quantized(codes, jnp.array(scales), jnp.array(biases), int(bits), int(group_size))
+        return from_file((weight, scales, biases), AFFINE[bits], int(group_size))
 
     def to_mlx(self) -> tuple[UInt32[Array, "*batch words"], Array, Array]:
         """Weight, scales and biases, as `from_mlx` takes them."""
-        if self.biases is None:
-            raise ValueError("to_mlx: this weight is Q8_0, which MLX lacks; use to_q8_0().")
-        return _to_stream(self.codes, self.bits), self.scales, self.biases
+        if self.packed_format not in AFFINE.values():
+            raise ValueError(
+                f"to_mlx: this weight is {self.format.upper()}, which MLX lacks; use to_q8_0()."
+            )
+        return AFFINE[self.bits].to_file(_fields(self))
 
     @staticmethod
     def from_q8_0(blocks: UInt8[ArrayLike, "*batch bytes"]) -> "Quantized":
         """From GGUF's bytes: for each 32 columns, a float16 scale and then 32 int8."""
-        blocks = _as_array(blocks)
-        if blocks.dtype != np.uint8:
-            raise TypeError(f"Quantized.from_q8_0: blocks has dtype {blocks.dtype}; pass uint8.")
-        if blocks.ndim == 0 or blocks.shape[-1] % Q8_0_BYTES:
-            raise ValueError(
-                f"Quantized.from_q8_0: blocks has shape {blocks.shape}; its last axis must hold "
-                f"whole blocks of {Q8_0_BYTES} bytes."
-            )
-        return _from_blocks(blocks)
+        return from_file((blocks,), Q8_0, Q8_0.default_group_size)
 
     def to_q8_0(self) -> UInt8[Array, "*batch bytes"]:
-        if self.biases is not None:
+        if self.packed_format != Q8_0:
             raise ValueError(f"to_q8_0: this weight is {self.format}; use to_mlx().")
-        return _to_blocks(self)
+        return to_file(self)[0]
 
 
-def _as_array(value: Any) -> Any:
-    """Keeps a NumPy dtype that JAX would narrow, so that a wrong one is refused."""
-    return value if isinstance(value, jax.Array) else np.asarray(value)
+def from_file(arrays: Sequence[ArrayLike], format: PackedFormat, group_size: int) -> Quantized:
+    """From the format's `file_arrays`."""
+    # JAX would narrow a 64-bit NumPy dtype, and hide a wrong one from the format's checks.
+    checked = [x if isinstance(x, jax.Array) else np.asarray(x) for x in arrays]
+    fields = format.from_file(checked, group_size)
+    return Quantized(*fields, format.bits, group_size, format=format.name)
+
+
+def to_file(weight: Quantized) -> tuple[Array, ...]:
+    return weight.packed_format.to_file(_fields(weight))
+
+
+def _fields(weight: Quantized) -> Fields:
+    return Fields(weight.codes, weight.scales, weight.biases)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _dequantize(weight: Quantized, dtype: np.dtype) -> Array:
     codes = in_runs(packing.unpack(weight.codes, weight.bits), weight.group_size)
-    codes, scales = codes.astype(jnp.float32), weight.scales.astype(jnp.float32)[..., None]
-    if weight.biases is None:
-        values = (codes - Q8_0_ZERO) * scales
-    else:
-        values = codes * scales + weight.biases.astype(jnp.float32)[..., None]
-    return narrow(joined_runs(values), dtype)
+    codes = codes.astype(jnp.float32)
+    per_group = jax.tree.map(lambda x: x.astype(jnp.float32)[..., None], _fields(weight)[1:])
+    return narrow(joined_runs(weight.packed_format.decode(codes, *per_group)), dtype)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _from_stream(words: Array, bits: int) -> Array:
-    return packing.pack(packing.from_stream(words, bits), bits)
+type _Static = tuple[int, int, str]  # bits, group size and format
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _to_stream(words: Array, bits: int) -> Array:
-    return packing.to_stream(packing.unpack(words, bits), bits)
+def _flatten(weight: Quantized) -> tuple[Fields, _Static]:
+    return _fields(weight), (weight.bits, weight.group_size, weight.format)
 
 
-@jax.jit
-def _from_blocks(blocks: Array) -> Quantized:
-    blocks = in_runs(blocks, Q8_0_BYTES)
-    codes = packing.pack(joined_runs(blocks[..., 2:] ^ Q8_0_ZERO), 8)
-    scales = lax.bitcast_convert_type(blocks[..., :2], jnp.float16)
-    return Quantized(codes, scales, None, 8, Q8_0_GROUP)
+def _flatten_with_keys(weight: Quantized) -> tuple[list[tuple[Any, Any]], _Static]:
+    fields, static = _flatten(weight)
+    return [*zip(map(jax.tree_util.GetAttrKey, Fields._fields), fields, strict=True)], static
 
 
-@jax.jit
-def _to_blocks(weight: Quantized) -> Array:
-    codes = in_runs(packing.unpack(weight.codes, 8).astype(jnp.uint8) ^ Q8_0_ZERO, Q8_0_GROUP)
-    scales = lax.bitcast_convert_type(weight.scales, jnp.uint8)
-    return joined_runs(jnp.concatenate([scales, codes], axis=-1))
+def _unflatten(static: _Static, children: Any) -> Quantized:
+    """Skips `__post_init__`: the format stays when a leaf becomes None, as in `vmap`'s axes."""
+    weight = object.__new__(Quantized)
+    vars(weight).update(zip(Quantized.__dataclass_fields__, (*children, *static), strict=True))
+    return weight
+
+
+jax.tree_util.register_pytree_with_keys(Quantized, _flatten_with_keys, _unflatten, _flatten)

@@ -4,8 +4,9 @@ import math
 
 import jax
 
+from gatework.formats.sizes import bytes_of
 from gatework.layers import Decoder
-from gatework.layers.weights import bytes_of, named_modules
+from gatework.layers.weights import named_modules
 from gatework.ops.backends import why_not_hopper
 
 # XLA's time on the host to start a program grows with the model's arrays, and their kernels.

@@ -9,7 +9,8 @@ import jax
 
 from gatework import tables
 from gatework.formats import Precision, Quantized
-from gatework.layers.weights import bytes_of, named_weights, parts_of, shape_of
+from gatework.formats.sizes import bytes_of
+from gatework.layers.weights import named_weights, parts_of, shape_of
 
 _HEADER = "weight", "count", "shape", "format", "MB"
 
@@ -64,4 +65,5 @@ def _rows(model: Any) -> list[tuple[str, ...]]:
 def _format(part: Any) -> str:
     if not isinstance(part, Quantized):
         return str(part.dtype)
-    return part.format if part.biases is None else f"{part.format} in groups of {part.group_size}"
+    one_size = len(part.packed_format.group_sizes) == 1
+    return part.format if one_size else f"{part.format} in groups of {part.group_size}"

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 from flax import nnx
 
 
@@ -41,11 +40,6 @@ def shape_of(weight: Any) -> tuple[int, ...]:
         return weight.shape
     *leading, _, inputs = weight[0].shape
     return *leading, sum(part.shape[-2] for part in weight), inputs
-
-
-def bytes_of(tree: Any) -> int:
-    """Of arrays, or of their shapes alone."""
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def owner_of(module: nnx.Module, path: str) -> tuple[Any, str]:

@@ -11,7 +11,6 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, DTypeLike, Float
 
 from gatework.formats import Quantized
-from gatework.formats.packing import PLANAR_BITS
 from gatework.ops import checks
 from gatework.ops.backends import HOPPER, TPU, Backend, kernels, unless_plain
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
@@ -54,7 +53,7 @@ def gpu_limit(*weights: Weight) -> str | None:
         if not isinstance(weight, Quantized):
             if weight.ndim == 2:
                 return "a dense weight needs no kernel"
-        elif weight.bits not in PLANAR_BITS:
+        elif not weight.packed_format.fusable:
             return f"the kernel reads q8_0, affine8 and affine4, not {weight.format}"
     return None
 

@@ -14,8 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from gatework.formats import Quantized
-from gatework.formats.packing import PLANAR_BITS, TILE_WORDS, in_runs, joined_runs
-from gatework.formats.quantized import Q8_0_ZERO
+from gatework.formats.packing import TILE_WORDS, in_runs, joined_runs
 
 type Weight = Float[Array, "*batch out in"] | Quantized
 type Experts = Int32[Array, "*batch"] | None
@@ -30,8 +29,8 @@ def multiply_and_sum(
 ) -> Float[Array, "*batch out"]:
     """In float32. With `experts`, the weight is [E, out, in], and each row names its own."""
     x, width = x.astype(jnp.float32), x.shape[-1]
-    streamed = isinstance(weight, Quantized) and weight.bits not in PLANAR_BITS
-    if streamed or jax.export.is_symbolic_dim(width) or width == 0 or width % _LANES:
+    decoded = isinstance(weight, Quantized) and not weight.packed_format.fusable
+    if decoded or jax.export.is_symbolic_dim(width) or width == 0 or width % _LANES:
         return _whole(x, weight, experts)
     in_lanes = _packed_in_lanes if isinstance(weight, Quantized) else _dense_in_lanes
     return lax.platform_dependent(x, weight, experts, cpu=in_lanes, default=_whole)
@@ -45,7 +44,7 @@ def _whole(x: Array, weight: Weight, experts: Experts) -> Array:
     weight = jax.tree.map(lambda leaf: _select(leaf, experts), weight)
     if not isinstance(weight, Quantized):
         return (x[..., None, :] * weight.astype(jnp.float32)).sum(axis=-1)
-    if weight.bits not in PLANAR_BITS:
+    if not weight.packed_format.fusable:
         return (x[..., None, :] * weight.dequantize()).sum(axis=-1)
     # Each group is summed to 8 values before it is scaled.
     slots = 16 // weight.bits
@@ -57,13 +56,18 @@ def _whole(x: Array, weight: Weight, experts: Experts) -> Array:
         tile_words = words[..., tile * TILE_WORDS : (tile + 1) * TILE_WORDS]
         sums += _codes(tile_words, slot, weight) * columns
     sums *= weight.scales.astype(jnp.float32)[..., None]
-    if weight.biases is not None:
-        sums += weight.biases.astype(jnp.float32)[..., None] * x.sum(axis=-2)
+    for biases in _biases(weight):
+        sums += biases.astype(jnp.float32)[..., None] * x.sum(axis=-2)
     return sums.sum(axis=(-2, -1))
 
 
+def _biases(weight: Quantized) -> list[Array]:
+    """One array, or none."""
+    return jax.tree.leaves(weight.biases)
+
+
 def _codes(words: Array, slot: int, weight: Quantized) -> Array:
-    zero, mask = Q8_0_ZERO if weight.biases is None else 0, 2**weight.bits - 1
+    zero, mask = weight.packed_format.zero_code, 2**weight.bits - 1
     return ((words.astype(jnp.int32) >> slot * weight.bits & mask) - zero).astype(jnp.float32)
 
 
@@ -86,9 +90,9 @@ def _packed_in_lanes(x: Array, weight: Quantized, experts: Experts) -> Array:
         words, scales = run(weight.codes, experts), run(weight.scales, experts)
         products = (_codes(words, slot, weight) * run(x) for slot, x in enumerate(by_slot))
         sums = functools.reduce(jnp.add, products) * scales.astype(jnp.float32)
-        if weight.biases is None:
-            return sums
-        return sums + run(weight.biases, experts).astype(jnp.float32) * run(totals)
+        for biases in _biases(weight):
+            sums += run(biases, experts).astype(jnp.float32) * run(totals)
+        return sums
 
     return _sum_of_runs(terms, weight.scales.shape[-1], _PACKED_RUNS)
 

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from gatework.formats.quantized import AFFINE_BITS, GROUP_SIZES
+from gatework.formats.packed.affine import AFFINE_BITS, GROUP_SIZES
 from gatework.formats.schemes import Scheme, quantize_array
+from gatework.formats.sizes import bytes_of
 from gatework.layers import Decoder
-from gatework.layers.weights import bytes_of
 from gatework.ops import checks
 from gatework.precision.reports import Report, Table, panels, progress
 from gatework.precision.round_weights import dense_matrices, lowerers_for

@@ -11,7 +11,8 @@ from jaxtyping import Array
 from gatework.formats import round_to
 from gatework.formats.blocks import number_format
 from gatework.formats.floats import FormatLike
-from gatework.formats.schemes import FORMATS, Scheme, quantize_array
+from gatework.formats.packed import FORMATS
+from gatework.formats.schemes import Scheme, quantize_array
 from gatework.layers import Decoder
 from gatework.precision.reports import progress
 from gatework.precision.walk import experiment, require_local_model

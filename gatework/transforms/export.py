@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from gatework.atomic import Location
+from gatework.formats.sizes import bytes_of
 from gatework.graphs import files
 from gatework.layers.decoder import Decoder
-from gatework.layers.weights import bytes_of
 from gatework.ops.backends import portable
 from gatework.transforms.replace import replace
 

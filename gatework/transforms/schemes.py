@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 
 from flax import nnx
 
-from gatework.formats.quantized import GROUP_SIZES
 from gatework.formats.schemes import Scheme, scheme
 from gatework.layers.experts import Experts
 from gatework.layers.linear import Matrix
@@ -36,12 +35,13 @@ def schemes_for(
         wanted = _by_globs(list(widths), formats, group_size)
     else:
         usual = scheme(formats, group_size)
-        routers = usual if usual.format == "q8_0" else usual._replace(format="affine8")
+        routers = usual._replace(format=usual.packed_format.for_routers)
         wanted = {path: routers if path.endswith(_ROUTERS) else usual for path in widths}
 
     schemes, changes = {}, []
     for path, (format, group) in wanted.items():
-        fitting = [size for size in GROUP_SIZES if size <= group and widths[path] % size == 0]
+        sizes = scheme(format).packed_format.group_sizes
+        fitting = [size for size in sizes if size <= group and widths[path] % size == 0]
         if fitting:
             schemes[path] = Scheme(format, max(fitting))
         if group not in fitting:
@@ -77,4 +77,5 @@ def _resolved(choice: Choice, group_size: int | None) -> Scheme | None:
         return None
     if isinstance(choice, tuple | list):
         return scheme(*choice)
-    return scheme(choice, None if scheme(choice).format == "q8_0" else group_size)
+    one_size = len(scheme(choice).packed_format.group_sizes) == 1
+    return scheme(choice, None if one_size else group_size)

@@ -97,7 +97,7 @@ def test_the_delta_step_updates_a_donated_state_in_place():
 )
 def test_dequantizing_rounds_once(compile_kernels, format, dtype, fused, separate):
     op, (x, weight), options = linear(format, 8, 1024, 256, dtype)
-    if weight.biases is not None:
+    if format != "q8_0":
         weight = jax.tree.map(lambda a: a if a.dtype == "uint16" else a.update(dtype=dtype), weight)
     _, code = compile_kernels(op, (x, weight), options)
     assert fused in code and separate not in code

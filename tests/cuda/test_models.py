@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import gatework as gw
-from gatework.layers.weights import bytes_of
+from gatework.formats.sizes import bytes_of
 from gatework.ops import attention
 from tests.compiling import compile_generation, peak_bytes
 from tests.cuda.conftest import h100

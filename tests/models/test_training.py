@@ -5,7 +5,8 @@ from flax import nnx
 
 import gatework as gw
 from examples import lora
-from gatework.layers.weights import bytes_of, named_weights
+from gatework.formats.sizes import bytes_of
+from gatework.layers.weights import named_weights
 from tests.checkpoints import expected, model_of
 from tests.models.test_sharding import mesh_of
 

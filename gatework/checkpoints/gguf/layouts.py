@@ -10,7 +10,6 @@ from gatework.checkpoints.checkpoint import Part
 from gatework.checkpoints.gguf.configs import ROPE_DIVISORS
 from gatework.checkpoints.joining import dequantized
 from gatework.checkpoints.matching import Tensor
-from gatework.formats.quantized import Q8_0_GROUP
 from gatework.layers import Decoder
 from gatework.layers.delta import GatedDelta
 from gatework.models.config import Config
@@ -120,7 +119,7 @@ def _group_heads(tensors: dict[str, Tensor], prefix: str, mixer: GatedDelta) -> 
         return x.reshape(len(x), heads // key_heads, key_heads, -1).swapaxes(1, 2).reshape(x.shape)
 
     out = tensors.get(f"{prefix}ssm_out.weight")
-    if out and out.scheme and size % Q8_0_GROUP:  # a block would straddle two heads
+    if out and out.scheme and size % out.scheme.group_size:  # a block would straddle two heads
         tensors[out.name] = dequantized(out)
     for name in "attn_gate.weight", "ssm_beta.weight", "ssm_alpha.weight", "ssm_dt.bias":
         _change(tensors, prefix + name, grouped)

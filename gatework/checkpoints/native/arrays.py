@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from gatework.checkpoints.checkpoint import Q8_0, Packed, Part
+from gatework.checkpoints.checkpoint import Packed, Part
 from gatework.formats.schemes import Scheme, scheme
 
 type Weights = dict[str, tuple[Part, ...]]
@@ -51,4 +51,4 @@ def _scheme(format: str) -> Scheme | None:
 
 
 def _leaves(packing: Scheme | None) -> list[str]:
-    return {None: ["values"], Q8_0: ["blocks"]}.get(packing, ["codes", "scales", "biases"])
+    return list(packing.packed_format.file_arrays) if packing else ["values"]

@@ -14,8 +14,9 @@ from gatework.checkpoints.matching import refuse
 from gatework.checkpoints.native import arrays, structure, version1, version2
 from gatework.checkpoints.native.manifest import NAME, Manifest, precision_from
 from gatework.checkpoints.sources import Source
+from gatework.formats.sizes import bytes_of
 from gatework.layers import Decoder
-from gatework.layers.weights import bytes_of, named_weights
+from gatework.layers.weights import named_weights
 from gatework.models.config import Config
 from gatework.transforms.replace import configure
 

@@ -19,8 +19,9 @@ from gatework.checkpoints.native import arrays, checksums, manifest, structure, 
 from gatework.checkpoints.native.folder import replacing
 from gatework.checkpoints.native.reading import faults_of, read_at
 from gatework.formats import Quantized
+from gatework.formats.sizes import bytes_of
 from gatework.layers import Decoder
-from gatework.layers.weights import bytes_of, named_weights, parts_of
+from gatework.layers.weights import named_weights, parts_of
 from gatework.models.config import Config
 from gatework.ops import checks
 

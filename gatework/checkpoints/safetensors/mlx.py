@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gatework.checkpoints.checkpoint import Packed, bits_of
+from gatework.checkpoints.checkpoint import Packed
 from gatework.checkpoints.matching import FLOATS, Tensor
-from gatework.formats.quantized import AFFINE_BITS, GROUP_SIZES
+from gatework.formats.packed.affine import AFFINE_BITS, GROUP_SIZES
 from gatework.formats.schemes import Scheme
 from gatework.models.config import Config
 
@@ -55,7 +55,7 @@ def _readings(weight: Tensor, scales: Tensor, biases: Tensor) -> Iterator[Tensor
     *rows, groups = scales.shape
     for scheme in (Scheme(f"affine{bits}", size) for size in GROUP_SIZES for bits in AFFINE_BITS):
         columns = groups * scheme.group_size
-        if weight.shape == (*rows, columns * bits_of(scheme) // 32):
+        if weight.shape == (*rows, columns * scheme.packed_format.bits // 32):
 
             def read(scheme: Scheme = scheme) -> Packed:
                 return Packed((weight.read(), scales.read(), biases.read()), scheme)

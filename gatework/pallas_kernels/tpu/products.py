@@ -13,8 +13,8 @@ from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm
 from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework.formats import Quantized
+from gatework.formats.packed.protocol import PackedFormat
 from gatework.formats.packing import TILE_WORDS
-from gatework.formats.quantized import Q8_0_ZERO
 from gatework.pallas_kernels.launch import launcher
 from gatework.pallas_kernels.tpu.tiles import LANES, SUBLANES, Ref, multiply, operand_dtype, options
 
@@ -107,7 +107,7 @@ def _quantized(
                 words = refs[0][part(16 // bits)].astype(jnp.int32)
             else:
                 words = refs[0][:, part(16 // bits)].astype(jnp.int32).T
-            values = _dequantized(words, factors_ref[:, part(group)], bits)
+            values = _dequantized(words, factors_ref[:, part(group)], weight.packed_format)
             return multiply("ri,io->ro", x_ref[:, part(1)], values, x_ref.dtype)
 
         steps, rest = divmod(width, _COLUMNS)
@@ -140,16 +140,16 @@ def _quantized(
 
 
 def _dequantized(
-    words: Int32[Array, "words out"], factors: Float[Array, "1or2 groups out"], bits: int
+    words: Int32[Array, "words out"], factors: Float[Array, "1or2 groups out"], format: PackedFormat
 ) -> Float[Array, "in out"]:
-    _, groups, outputs = factors.shape
+    (_, groups, outputs), bits = factors.shape, format.bits
     tiles = words.reshape(-1, TILE_WORDS, outputs)
     slots = [tiles >> shift & 2**bits - 1 for shift in range(0, 16, bits)]
     codes = jnp.concatenate(slots, axis=1).reshape(groups, -1, outputs).astype(jnp.float32)
-    if len(factors) == 1:
-        values = (codes - Q8_0_ZERO) * factors[0][:, None]
-    else:
+    if format.has_biases:
         values = codes * factors[0][:, None] + factors[1][:, None]
+    else:
+        values = (codes - format.zero_code) * factors[0][:, None]
     return values.reshape(-1, outputs)
 
 

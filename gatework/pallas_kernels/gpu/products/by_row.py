@@ -16,7 +16,6 @@ from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework.formats import Quantized
 from gatework.formats.packing import TILE_WORDS
-from gatework.formats.quantized import Q8_0_ZERO
 from gatework.pallas_kernels.arrays import pad_last
 from gatework.pallas_kernels.gpu.hardware import interpreting
 from gatework.pallas_kernels.gpu.products.dequantize import plus_power
@@ -76,14 +75,15 @@ def _tile_sums(
     # With 4-bit weights scalar arithmetic is slower than memory, so large ones use the tensor
     # cores, at the price of more registers.
     suits = weight.bits == 4 and x_ref.dtype == jnp.bfloat16 and window.shape[2] > 1
-    if suits and weight.shape[1] >= _TENSOR_CORE_OUTPUTS and not interpreting():
+    suits = suits and weight.packed_format.has_biases and weight.shape[1] >= _TENSOR_CORE_OUTPUTS
+    if suits and not interpreting():
         return _on_tensor_cores(window, words, xs, *per_group)
-    zero, products = Q8_0_ZERO if weight.biases is None else 0, []
+    zero, products = weight.packed_format.zero_code, []
     for slot, x in enumerate(xs):
         raised, power = plus_power(words, slot * weight.bits, weight.bits, "float32", window.layout)
         products.append((raised - (power + zero)) * window.by_word(x))
     sums = functools.reduce(jnp.add, products).sum(axis=3) * per_group[0]
-    if weight.biases is None:
+    if not weight.packed_format.has_biases:
         return sums
     totals = functools.reduce(jnp.add, (x.astype(jnp.float32) for x in xs)).sum(axis=2)
     return sums + per_group[1] * window.by_tile(totals, 1, 2)

@@ -19,8 +19,8 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, DTypeLike, Float, UInt16
 
 from gatework import internals
+from gatework.formats.packed.protocol import PackedFormat
 from gatework.formats.packing import TILE_WORDS
-from gatework.formats.quantized import Q8_0_ZERO
 from gatework.pallas_kernels.gpu.hardware import interpreting
 from gatework.pallas_kernels.gpu.registers import Layout, along
 
@@ -31,22 +31,23 @@ _MASK_AND_SET = "lop3.b32 $0, $1, {}, {}, 0xEA;"
 
 def group_values(
     words: UInt16[Array, "out words"],
-    bits: int,
+    format: PackedFormat,
     scale_and_bias: Sequence[Float[Array, " out"]],
     dtype: DTypeLike,
 ) -> Float[Array, "out group"]:
-    """One group of columns, each rounded once to `dtype`. Q8_0 has a scale alone."""
+    """One group of columns, each rounded once to `dtype`."""
+    bits, zero = format.bits, format.zero_code
     # Where 16 bits hold the codes and the scales, one fused instruction rounds two values.
-    paired = bits == 4 and all(values.dtype == dtype for values in scale_and_bias)
+    paired = bits == 4 and format.has_biases and all(x.dtype == dtype for x in scale_and_bias)
     working = jnp.dtype(dtype if paired and not interpreting() else jnp.float32)
     scale, *bias = (values.astype(working) for values in scale_and_bias)
     shifts = range(0, 16, bits)
     raised = [plus_power(words, shift, bits, working, _WGMMA) for shift in shifts]
-    if bias or interpreting():
+    if format.has_biases or interpreting():
         slots = [slot - power for slot, power in raised]
-        offset = bias[0] if bias else scale * -Q8_0_ZERO
+        offset = bias[0] if format.has_biases else scale * -zero
     else:
-        slots, offset = [slot for slot, _ in raised], scale * -(raised[0][1] + Q8_0_ZERO)
+        slots, offset = [slot for slot, _ in raised], scale * -(raised[0][1] + zero)
     tiles = range(0, words.shape[1], TILE_WORDS)
     codes = jnp.concatenate([slot[:, at : at + TILE_WORDS] for at in tiles for slot in slots], 1)
     scale, offset = (along(0, values, codes.shape, _WGMMA) for values in (scale, offset))

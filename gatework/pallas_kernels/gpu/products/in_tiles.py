@@ -237,7 +237,7 @@ def _slabs(own: _Operands, at: Array, weight: Stack, tiling: Tiling) -> Iterator
         scales = [load(ref.at[:, first + index], _WGMMA.reduce(1)) for ref in own.per_group]
         dtype = own.x[0].dtype if whole else jnp.float32
         return group_values(
-            words[:, index * width : (index + 1) * width], weight.bits, scales, dtype
+            words[:, index * width : (index + 1) * width], weight.packed_format, scales, dtype
         )
 
     for start in range(0, tiling.step, tiling.slab):
