@@ -7,7 +7,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from gatework.checkpoints.files import warn
-from gatework.checkpoints.tokenizer import transformers
+from gatework.checkpoints.tokenizer import note_template_files, transformers
 
 type Merges = list[tuple[str, str]]
 
@@ -94,7 +94,7 @@ def tokenizer(metadata: Mapping[str, Any], source: str) -> Any:
         for key, text in metadata.items()
         if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}.")
     }
-    return transformers().PreTrainedTokenizerFast(
+    built = transformers().PreTrainedTokenizerFast(
         tokenizer_object=core,
         chat_template=templates if templates.keys() - {"default"} else templates.get("default"),
         # Early Gemma 4 files say no, and the model does not work without one.
@@ -102,6 +102,8 @@ def tokenizer(metadata: Mapping[str, Any], source: str) -> Any:
         add_eos_token=stated.get("add_eos_token", False),
         **roles,
     )
+    note_template_files(built, source)
+    return built
 
 
 def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -157,7 +159,11 @@ def _with_byte_fallback(stated: Mapping[str, Any]) -> Tokenizer:
 
 
 def _ids(stated: Mapping[str, Any]) -> dict[str, int]:
-    return {text: token for token, text in enumerate(stated["tokens"])}
+    """Without the made-up tokens that pad a file's vocabulary to the model's, which are no text."""
+    typed = _typed(stated)
+    while typed and typed[-1][1] == TokenType.UNUSED:
+        typed.pop()
+    return {text: token for token, (text, _) in enumerate(typed)}
 
 
 def _listed_merges(stated: Mapping[str, Any]) -> Merges:
