@@ -1,14 +1,15 @@
 """`gatework compare`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 import gatework as gw
+from gatework import atomic
 from gatework.cli.arguments import Dtype, File, Json, Model, Quantize, Revision, text_of
-from gatework.cli.output import print_json, say
+from gatework.cli.output import print_json, say, show
 
 _SAMPLE = (
     "A lock lets a boat climb a hill. The boat enters a chamber between two gates, the lower gate "
@@ -42,6 +43,7 @@ def compare(
     """
     if other is None and quantize is None and dtype is None:
         raise ValueError("there is nothing to compare. Pass a second model, --quantize or --dtype.")
+    picture = None if plot is None else _picture_format(plot)  # before minutes of work
     if text is None and file is None:
         say("Using a short built-in passage. Pass --file for figures that you can rely on.")
         text = _SAMPLE
@@ -49,18 +51,49 @@ def compare(
     exact, tokenizer = gw.load(reference, dtype=reference_dtype, revision=revision)
     if tokenizer is None:
         raise ValueError(f"{reference} has no tokenizer; pass ids to gatework.precision.compare.")
+    ids = tokenizer.encode(text, verbose=False)
+    used = ids[: min(max_tokens, exact.context)]
     if other is not None:
-        changed = gw.load(other, dtype=dtype, quantize=quantize)[0]
+        changed, its_tokenizer = gw.load(other, dtype=dtype, quantize=quantize)
+        if its_tokenizer is None:
+            say(f"{other} has no tokenizer, so its ids are taken to be those of {reference}.")
+        elif difference := _other_meaning(tokenizer, its_tokenizer, used):
+            raise ValueError(
+                f"{reference} and {other} have different token ids ({difference}), so their "
+                "logits cannot be compared. Pass two models with one vocabulary."
+            )
     else:
         changed = gw.replace(exact, dtype=dtype)
         changed = changed if quantize is None else gw.quantize(changed, quantize)
-    ids = tokenizer.encode(text, verbose=False)
-    used = ids[: min(max_tokens, exact.context)]
     say(f"Comparing over {len(used)} of the text's {len(ids)} tokens.")
     report = gw.precision.compare(exact, changed, np.array([used]), decode=decode)
     if json:
         print_json(report.to_dict())
     else:
-        print(report)
+        show(report)
     if plot is not None:
-        report.plot().savefig(plot)
+        with atomic.writing(plot) as written:
+            report.plot().savefig(written, format=picture)
+
+
+def _picture_format(plot: Path) -> str:
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    format = plot.suffix[1:].lower() or "png"
+    if format not in FigureCanvasBase.get_supported_filetypes():
+        raise ValueError(f"--plot {plot} is no kind of picture; end it with .png, .svg or .pdf.")
+    return format
+
+
+def _other_meaning(reference: Any, other: Any, used: list[int]) -> str | None:
+    """Describes an id that the two read differently. A spare added token may be new or renamed."""
+    ours, theirs = (
+        # llama.cpp's converter writes the spaces of an added token plainly.
+        {token: name.replace("▁", " ") for name, token in tokenizer.get_vocab().items()}
+        for tokenizer in (reference, other)
+    )
+    added = reference.added_tokens_decoder.keys() & other.added_tokens_decoder.keys()
+    for token in sorted((ours.keys() & theirs.keys()) - added | set(used)):
+        if ours[token] != theirs.get(token):
+            return f"id {token} is {ours[token]!r} in one and {theirs.get(token)!r} in the other"
+    return None

@@ -7,7 +7,7 @@ import typer
 
 import gatework as gw
 from gatework.cli.arguments import Dtype, File, Json, Model, Quantize, Revision, text_of
-from gatework.cli.output import print_json, say
+from gatework.cli.output import print_json, say, show
 
 
 def generate(
@@ -55,12 +55,12 @@ def generate(
     )
     for _, text in decoding:
         if not json:
-            print(text, end="", flush=True)
+            show(text, end="")
     [result] = decoding.results()
     if json:
         print_json(dataclasses.asdict(result))
     else:
-        print(flush=True)
+        show("")
         say(_speed(result))
 
 

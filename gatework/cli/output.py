@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -11,14 +12,26 @@ from typing import Any
 import typer
 
 _USERS_ERRORS = OSError, ValueError, TypeError, MemoryError, FloatingPointError, NotImplementedError
+# A terminal obeys these, and a checkpoint's author chooses what its names and answers hold.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def say(message: object) -> None:
-    typer.echo(message, err=True)
+    typer.echo(_escaped(str(message)), err=True)
+
+
+def show(result: object, end: str = "\n") -> None:
+    """A pipe or a file gets the exact text."""
+    print(_escaped(str(result)) if sys.stdout.isatty() else result, end=end, flush=True)
 
 
 def print_json(result: Any) -> None:
-    print(json.dumps(result, ensure_ascii=False, allow_nan=False), flush=True)
+    print(_escaped(json.dumps(result, ensure_ascii=False, allow_nan=False)), flush=True)
+
+
+def _escaped(text: str) -> str:
+    """In JSON's notation, so that JSON keeps its meaning."""
+    return _CONTROLS.sub(lambda control: f"\\u{ord(control[0]):04x}", text)
 
 
 def plainly(command: Callable[..., None]) -> Callable[..., None]:

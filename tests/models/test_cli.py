@@ -1,5 +1,7 @@
+import io
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -69,6 +71,7 @@ def test_other_encodings_are_refused_by_name(tmp_path, encoding):
         (["generate"], "standard input is empty"),
         (["generate", "q", "--raw", "--system", "s"], "--raw"),
         (["compare"], "nothing to compare"),
+        (["compare", "--dtype", "float16", "--plot", "errors.txt"], "no kind of picture"),
     ],
 )
 def test_errors_are_one_message(folder, arguments, message):
@@ -92,6 +95,54 @@ def test_convert_and_compare(folder, tmp_path_factory):
     p, q = (np.exp(np.float64(model(tokens))) for model in (gw.load(folder)[0], small))
     p, q = p / p.sum(-1, keepdims=True), q / q.sum(-1, keepdims=True)
     assert report["kl"] == pytest.approx((p * np.log(p / q)).sum(-1).mean(), rel=0.02)
+
+
+def test_compare_refuses_other_token_ids(folder, tmp_path_factory):
+    other = shutil.copytree(folder, tmp_path_factory.mktemp("other"), dirs_exist_ok=True)
+    entries = json.loads((other / "tokenizer.json").read_text())
+    entries["model"]["vocab"] |= {"<0x01>": 2, "<0x02>": 1}  # neither is in the text
+    (other / "tokenizer.json").write_text(json.dumps(entries))
+    result = run("compare", folder, other, "--text", "ab")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "different token ids (id 1 is '<0x01>' in one and '<0x02>'" in result.stderr
+
+
+def test_a_plot_that_fails_leaves_the_earlier_one(folder, monkeypatch):
+    class Report:
+        def plot(self):
+            return self
+
+        def savefig(self, file, **_):
+            (file if hasattr(file, "write") else file.open("wb")).write(b"half")
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(gw.precision, "compare", lambda *_, **__: Report())
+    (picture := folder / "errors.png").write_bytes(b"earlier")
+    result = run("compare", folder, "--dtype", "float32", "--plot", picture)
+    assert (result.exit_code, picture.read_bytes()) == (1, b"earlier")
+
+
+def test_control_characters_reach_a_pipe_and_no_terminal(folder, script, monkeypatch):
+    text = "a\x1b]0;b\x07\r\x9b\x7f\n\tc"
+    script(text.encode())
+    assert run("generate", folder, "q").stdout_bytes == f"{text}\n".encode()
+    printed = run("generate", folder, "q", "--json").stdout
+    assert json.loads(printed)["text"] == text and printed.strip().isprintable()
+
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(sys, "stdout", Terminal())
+    app(["generate", str(folder), "q"], standalone_mode=False)
+    assert sys.stdout.getvalue() == r"a\u001b]0;b\u0007\u000d\u009b\u007f" + "\n\tc\n"
+
+    (folder / "generation_config.json").write_text(json.dumps({"x\x1b]": 1}))
+    assert r"gatework: x\u001b] in" in run("generate", folder, "q").stderr
+    (folder / "chat_template.jinja").write_text("{{ raise_exception('x\x1b]') }}")
+    result = run("generate", folder, "q")
+    assert result.exit_code == 1 and "\x1b]" not in result.stderr
+    assert "chat_template.jinja does not take this chat" in result.stderr
 
 
 def test_convert_refuses_a_strangers_folder_before_loading(folder):
