@@ -1,18 +1,17 @@
 """A call's sampling settings, from its arguments and the checkpoint's defaults."""
 
 import numbers
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from jaxtyping import Float, Int32, UInt32
 
+from gatework.generation import defaults
 from gatework.layers import Decoder
 from gatework.ops import checks
 from gatework.ops.sample import check_setting
 
-_NOT_APPLIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1}
 # The values that published checkpoints ask for each get the fastest decode step, of their own.
 _USUAL_TOP_K = (0, 20, 40, 50, 64)
 # Any other is traced, and cuts this many best tokens or the whole row, so programs stay few.
@@ -47,17 +46,18 @@ def resolve(op: str, model: Decoder, batch: int, options: Options) -> tuple[Draw
             f"{op}: unknown keyword {min(unknown)!r}; see {list(Options.__annotations__)}."
         )
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    stored = {name: value for name, value in model.generation_config.items() if value is not None}
-    for name, neutral in _NOT_APPLIED.items():
-        if stored.get(name, neutral) != neutral:
-            warnings.warn(f"{name} in generation_config.json is not applied.", stacklevel=4)
+    stored = defaults.stored(model)
+    checks.one_of(f"{op}: {defaults.FILE}", "do_sample", stored.get("do_sample", 0), (False, True))
     # As in transformers a checkpoint is greedy unless it says otherwise, but a cut asks to sample.
     if not stored.get("do_sample") and not given.keys() & {"top_k", "top_p", "min_p"}:
         stored["temperature"] = 0.0
     settings = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0} | stored | given
 
+    def source(name: str) -> str:
+        return op if name in given else f"{op}: {defaults.FILE}"
+
     def per_row(name: str) -> np.ndarray:
-        check_setting(op, name, settings[name])
+        check_setting(source(name), name, settings[name])
         values = np.asarray(settings[name], np.float32)
         if values.ndim:
             checks.shape(op, name, values, (batch,), "one value, or one for each prompt")
@@ -65,7 +65,7 @@ def resolve(op: str, model: Decoder, batch: int, options: Options) -> tuple[Draw
 
     keys = _keys(op, given.get("seed"), batch)
     draws = Draws(keys, per_row("temperature"), per_row("top_p"), per_row("min_p"), None)
-    top_k = checks.count(op, "top_k", settings["top_k"], minimum=0)
+    top_k = checks.count(source("top_k"), "top_k", settings["top_k"], minimum=0)
     if not draws.temperature.any():
         return None, 0
     if top_k >= model.vocabulary:

@@ -5,12 +5,15 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Unpack
 
+from gatework.generation import defaults
+from gatework.generation.lengths import Ends, end_tokens
+from gatework.generation.prompts import Prompt, encode, is_one_prompt
 from gatework.generation.sampling import Options
-from gatework.generation.tokens import Decoding, end_tokens
+from gatework.generation.spelling import Spelling
+from gatework.generation.tokens import Decoding
 from gatework.generation.transcript import Transcript
 from gatework.layers.decoder import Decoder, require_model
 
-type Prompt = str | Sequence[Mapping[str, Any]]
 type Stops = str | Iterable[str] | None
 
 
@@ -18,7 +21,7 @@ type Stops = str | Iterable[str] | None
 class Generation:
     """
     Attributes:
-        text: the new text, without special tokens, up to any stop string.
+        text: the new text, without control tokens, up to any stop string.
         tokens: the new ids, with the one that ended the row.
         finish_reason: "stop" at an end token or a stop string, "length" at `max_new_tokens`.
         first_token_seconds: the wait for the first token, with prefill and any compiling.
@@ -43,7 +46,7 @@ class TextDecoding:
         tokenizer: Any,
         prompts: Iterable[Prompt],
         stop: Stops = None,
-        eos: int | Iterable[int] | None = None,
+        eos: Ends = None,
         chat_options: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> None:
@@ -55,13 +58,11 @@ class TextDecoding:
                 f"{op}: tokenizer is a {type(tokenizer).__name__}, not a transformers one. "
                 f"Call {op}(model, tokenizer, prompt)."
             )
-        stops = [stop] if isinstance(stop, str) else list(stop or ())
-        if not all(isinstance(text, str) and text for text in stops):
-            raise ValueError(f"{op}: stop={stop!r} must hold strings that are not empty.")
-        ids = [_encode(op, tokenizer, prompt, chat_options or {}) for prompt in prompts]
-        ends = end_tokens(op, model, eos, tokenizer.eos_token_id)
+        stops = _stop_strings(op, model, stop)
+        ids = [encode(op, tokenizer, prompt, chat_options or {}) for prompt in prompts]
+        ends, spelling = end_tokens(op, model, eos, tokenizer), Spelling(tokenizer)
         self._decoding = Decoding(op, model, ids, options)
-        self._transcripts = [Transcript(tokenizer, ends, stops) for _ in ids]
+        self._transcripts = [Transcript(spelling, prompt, ends, stops) for prompt in ids]
         self._times: list[list[float]] = [[] for _ in ids]
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
@@ -94,7 +95,7 @@ def generate(
     prompt: Prompt | Sequence[Prompt],
     *,
     stop: Stops = None,
-    eos: int | Iterable[int] | None = None,
+    eos: Ends = None,
     chat_options: Mapping[str, Any] | None = None,
     **options: Unpack[Options],
 ) -> Any:
@@ -102,12 +103,13 @@ def generate(
 
     Args:
         stop: strings that end a row, and are left out of its text.
-        eos: the ids that end a row. None takes those of the configs and the tokenizer.
+        eos: the tokens that end a row, as ids or as text. None takes those of the configs and the
+            tokenizer.
         chat_options: variables for the chat template, such as `enable_thinking`.
         options: `max_new_tokens`, `temperature`, `top_k`, `top_p` and `min_p`, whose defaults
             come from `generation_config.json`; and `seed`, one int or one for each prompt.
     """
-    single = _is_one_prompt(prompt)
+    single = is_one_prompt(prompt)
     prompts: Any = [prompt] if single else prompt
     decoding = TextDecoding(
         "generate", model, tokenizer, prompts, stop, eos, chat_options, **options
@@ -123,12 +125,12 @@ def stream(
     prompt: Prompt,
     *,
     stop: Stops = None,
-    eos: int | Iterable[int] | None = None,
+    eos: Ends = None,
     chat_options: Mapping[str, Any] | None = None,
     **options: Unpack[Options],
 ) -> Iterator[str]:
     """Gives the text of `generate` for one prompt, piece by piece."""
-    if not _is_one_prompt(prompt):
+    if not is_one_prompt(prompt):
         raise TypeError("stream: prompt must be one string or one chat; generate takes a batch.")
     decoding = TextDecoding(
         "stream", model, tokenizer, [prompt], stop, eos, chat_options, **options
@@ -136,30 +138,14 @@ def stream(
     return (text for _, text in decoding if text)
 
 
-def _is_chat(prompt: object) -> bool:
-    messages = prompt if isinstance(prompt, list | tuple) else ()
-    return bool(messages) and all(isinstance(message, Mapping) for message in messages)
-
-
-def _is_one_prompt(prompt: object) -> bool:
-    return isinstance(prompt, Mapping | str) or not isinstance(prompt, Iterable) or _is_chat(prompt)
-
-
-def _encode(op: str, tokenizer: Any, prompt: Any, chat_options: Mapping[str, Any]) -> list[int]:
-    if isinstance(prompt, str):
-        ids = tokenizer.encode(prompt)
-        doubled = ids[:2] == [tokenizer.bos_token_id] * 2 and prompt.startswith(tokenizer.bos_token)
-        added = doubled and ids != tokenizer.encode(prompt, add_special_tokens=False)
-        return ids[1:] if added else ids
-    if not _is_chat(prompt) or not all("role" in message for message in prompt):
-        raise TypeError(
-            f"{op}: a prompt is a string or a list of {{'role': ..., 'content': ...}} messages, "
-            f"not {prompt!r:.60}. For ids, use generate_tokens."
+def _stop_strings(op: str, model: Decoder, stop: Any) -> list[str]:
+    name = "stop"
+    if stop is None:
+        name, stop = (
+            f"{defaults.FILE}: stop_strings",
+            defaults.stored(model).get("stop_strings", ()),
         )
-    if not tokenizer.chat_template:
-        raise ValueError(f"{op}: the tokenizer has no chat template; pass a string (or --raw).")
-    options = {"add_generation_prompt": True, **chat_options, "tokenize": False}
-    # The template writes every special token itself.
-    return tokenizer.encode(
-        tokenizer.apply_chat_template(list(prompt), **options), add_special_tokens=False
-    )
+    stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+    if not all(isinstance(text, str) and text for text in stops):
+        raise ValueError(f"{op}: {name}={stop!r} must hold strings that are not empty.")
+    return stops

@@ -8,15 +8,14 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from gatework.generation import disk_cache, sampling
+from gatework.generation import defaults, disk_cache, sampling
+from gatework.generation.lengths import end_tokens, most_new_tokens
 from gatework.generation.programs import capacity_for, overwritten, pieces, programs_for
 from gatework.layers.decoder import Decoder, require_model
 from gatework.layers.inputs import check_ids, past_context
 from gatework.layers.mesh import Split
-from gatework.ops import checks
 from gatework.ops.backends import check_runnable
 
-_DEFAULT_NEW_TOKENS = 256
 # Threads take turns, a call at a time. XLA's CUDA graphs have failed when two launched at once,
 # and the devices of a mesh must all get their programs in one order.
 _LAUNCHING = threading.Lock()
@@ -33,15 +32,15 @@ class Decoding:
         self.op, self.model = op, model
         self.prompts = [self._checked(index, prompt) for index, prompt in enumerate(prompts)]
         self.draws, self.top_k = sampling.resolve(op, model, max(len(self.prompts), 1), options)
-        self.longest = max(map(len, self.prompts), default=0)
-        self.steps = self._steps(options.get("max_new_tokens"))
-        self.finished: set[int] = set()
+        lengths = list(map(len, self.prompts))
+        self.limits = most_new_tokens(op, model, lengths, options.get("max_new_tokens"))
+        self.longest, self.steps = max(lengths, default=0), max(self.limits, default=0)
+        self.finished = {row for row, limit in enumerate(self.limits) if not limit}
+        defaults.warn_of_the_rest(model)
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
-        if not self.steps or not self.prompts:
-            return
         steps = self._run()
-        while True:
+        for step in range(self.steps):
             with _LAUNCHING:
                 tokens = next(steps, None)
             if tokens is None:
@@ -55,6 +54,7 @@ class Decoding:
                         "may be damaged, or overflow float16: try dtype='bfloat16' or 'float32'."
                     )
                 yield row, token
+            self.finished |= {row for row, limit in enumerate(self.limits) if step + 1 >= limit}
             if len(self.finished) == len(self.prompts):
                 return
 
@@ -70,17 +70,6 @@ class Decoding:
         check_ids(self.op, self.model, f"{name}'s token", ids)
         return ids
 
-    def _steps(self, requested: int | None) -> int:
-        room = self.model.context - self.longest
-        if requested is None:
-            return min(
-                self.model.generation_config.get("max_new_tokens") or _DEFAULT_NEW_TOKENS, room
-            )
-        if checks.count(self.op, "max_new_tokens", requested, minimum=0) > room:
-            what = f"{self.op}: max_new_tokens={requested} after a prompt of {self.longest} tokens"
-            raise ValueError(f"{past_context(self.model, what)} Ask for {room} or fewer.")
-        return requested
-
     def _run(self) -> Iterator[list[int]]:
         disk_cache.enable()
         weights, structure = jax.tree.flatten(self.model)
@@ -89,7 +78,7 @@ class Decoding:
         # A prompt's last token is the first decode step, so prefill needs no head and no sampler.
         last, draws = np.array([prompt[-1] for prompt in self.prompts], np.int32), self.draws
         cache = programs.start(weights, batch, capacity)
-        # jit compiles again for an argument that was loose and is now tied to a device.
+        # Commit the inputs now, or the second call recompiles.
         place = Split(self.model.mesh).sharding("")
         if place is None and getattr(weights[0], "committed", False):
             place = weights[0].sharding
@@ -122,14 +111,6 @@ class Decoding:
             yield from np.asarray(ready)[:left].tolist()
 
 
-def end_tokens(op: str, model: Decoder, eos: int | Iterable[int] | None, *extra: Any) -> set[int]:
-    """`eos` if it is given, or every end token that the configs and `extra` name."""
-    configs = model.config, model.generation_config
-    sources = [eos] if eos is not None else [*(c.get("eos_token_id") for c in configs), *extra]
-    groups = [ids if isinstance(ids, Iterable) else [ids] for ids in sources if ids is not None]
-    return {checks.count(op, "eos", token, minimum=-1) for ids in groups for token in ids}
-
-
 def generate_tokens(
     model: Decoder,
     prompts: Iterable[Sequence[int]],
@@ -145,6 +126,8 @@ def generate_tokens(
     """
     decoding = Decoding("generate_tokens", model, prompts, options)
     ends = end_tokens("generate_tokens", model, eos)
+    if "stop_strings" in defaults.stored(model):
+        defaults.not_applied("stop_strings", "generate_tokens has no text; use generate")
     rows: list[list[int]] = [[] for _ in decoding.prompts]
     for row, token in decoding:
         rows[row].append(token)

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 
 import jax
 import numpy as np
@@ -132,6 +133,58 @@ def test_sampling_defaults_come_from_the_checkpoint(tmp_path):
     assert stored != row(model_of("llama"), max_new_tokens=6)
 
 
+def configured(model, **entries):
+    model = gw.replace(model)
+    model.generation_config = Config(entries)
+    return model
+
+
+def test_stored_numbers_are_read_as_meant(model):
+    def row(model, **options):
+        return gw.generate_tokens(model, [[3]], seed=0, eos=(), **options)
+
+    for stored, meant in (50.0, 50), (-1, 0):
+        loose = configured(model, do_sample=True, temperature=5, top_k=stored, max_new_tokens=6.0)
+        assert row(loose) == row(model, temperature=5.0, top_k=meant, max_new_tokens=6)
+    for name, value in {"top_k": 2.5, "max_new_tokens": "9", "top_p": 2, "do_sample": "no"}.items():
+        with pytest.raises((TypeError, ValueError), match=rf"generation_config\.json: {name}="):
+            row(configured(model, **{name: value}))
+
+
+def test_stored_lengths_and_stop_strings_are_applied(model, tokenizer, script):
+    def texts(stored, prompts=("x", "xyz"), **options):
+        results = gw.generate(configured(model, **stored), tokenizer, prompts, **options)
+        return [result.text for result in results]
+
+    script(b"abcdef", b"abcdef")
+    assert texts({"max_length": 6}) == ["abcd", "ab"]  # with BOS and the prompt
+    assert texts({"max_length": 6, "max_new_tokens": 3}) == ["abc"] * 2
+    assert texts({"max_length": 3}, max_new_tokens=5) == ["abcde"] * 2
+    with pytest.raises(ValueError, match=r"max_length=4 leaves no room.*Pass max_new_tokens"):
+        texts({"max_length": 4})
+    assert texts({"stop_strings": ["e", "cd"]}) == texts({"stop_strings": "cd"}) == ["ab"] * 2
+    assert texts({"stop_strings": "cd"}, stop=()) == ["abcdef"] * 2
+    with pytest.warns(UserWarning, match=r"stop_strings .* is not applied"):
+        gw.generate_tokens(configured(model, stop_strings="cd"), [[1], [1]])
+
+
+def test_every_stored_setting_that_is_not_applied_is_named(model, script):
+    from transformers import GenerationConfig
+
+    def named(**entries):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            gw.generate_tokens(configured(model, **entries), [[1]])
+        assert all(warning.filename == __file__ for warning in caught)
+        return {str(warning.message).split()[0] for warning in caught}
+
+    script([1])
+    assert not named(
+        **GenerationConfig().to_dict() | GenerationConfig._get_default_generation_params()
+    )
+    matter = {"num_beams": 4, "forced_bos_token_id": 0, "bad_words_ids": [[1, 2]], "new_cut": 0}
+    assert named(**matter, use_cache=False, pad_token_id=0) == matter.keys()
+
+
 def test_each_end_token_stops_its_own_row(model, tokenizer, script):
     model = gw.replace(model)
     model.generation_config = Config({"eos_token_id": [1, 106]})
@@ -163,7 +216,7 @@ def test_prompts_get_one_bos(model, tokenizer, script):
     ("written", "stop", "pieces"),
     [
         ("a😀b".encode(), None, ["a", "😀", "b"]),
-        (b"ab\xf0\x9f", None, ["a", "b", "��"]),
+        (b"ab\xf0\x9f", None, ["a", "b", "�"]),
         (b"a<b<end>c", ["<end>", "c"], ["a", "<b"]),
         (b"a<en", "<end>", ["a", "<en"]),
         ("aé😀b".encode(), "😀", ["a", "é"]),

@@ -1,0 +1,74 @@
+"""Turns a string or a chat into ids."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+type Prompt = str | Sequence[Mapping[str, Any]]
+
+_PART_TYPES = "text", "input_", "output_text", "image", "audio", "video"
+
+
+def is_one_prompt(prompt: object) -> bool:
+    return isinstance(prompt, Mapping | str) or not isinstance(prompt, Iterable) or _is_chat(prompt)
+
+
+def encode(op: str, tokenizer: Any, prompt: Any, chat_options: Mapping[str, Any]) -> list[int]:
+    if isinstance(prompt, str):
+        ids = tokenizer.encode(prompt)
+        doubled = ids[:2] == [tokenizer.bos_token_id] * 2 and prompt.startswith(tokenizer.bos_token)
+        added = doubled and ids != tokenizer.encode(prompt, add_special_tokens=False)
+        return ids[1:] if added else ids
+    if not _is_chat(prompt) or not all("role" in message for message in prompt):
+        raise TypeError(
+            f"{op}: a prompt is a string or a list of {{'role': ..., 'content': ...}} messages, "
+            f"not {prompt!r:.60}. For ids, use generate_tokens."
+        )
+    text = _rendered(op, tokenizer, [_with_text(op, message) for message in prompt], chat_options)
+    return tokenizer.encode(text, add_special_tokens=False)  # the template writes them itself
+
+
+def _is_chat(prompt: object) -> bool:
+    messages = prompt if isinstance(prompt, list | tuple) else ()
+    return bool(messages) and all(isinstance(message, Mapping) for message in messages)
+
+
+def _with_text(op: str, message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Joins a content of parts. Many templates take only a string, and some would print a list."""
+    content = message.get("content")
+    parts = [content] if isinstance(content, Mapping) else content
+    if not isinstance(parts, list | tuple):
+        return message
+    kinds = [str(part.get("type")) if isinstance(part, Mapping) else "" for part in parts]
+    if message["role"] == "tool" and not any(kind.startswith(_PART_TYPES) for kind in kinds):
+        return message  # a tool's result, which the template lays out
+    texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+    for part, kind, text in zip(parts, kinds, texts, strict=True):
+        if not isinstance(text, str):
+            raise ValueError(
+                f"{op}: a message has a part of type {kind or type(part).__name__!r} with no "
+                f"text ({part!r:.60}). gatework runs text only; leave the part out."
+            )
+    return {**message, "content": "".join(texts)}
+
+
+def _rendered(
+    op: str, tokenizer: Any, chat: list[Mapping[str, Any]], chat_options: Mapping[str, Any]
+) -> str:
+    if not (tokenizer.chat_template or chat_options.get("chat_template")):
+        raise ValueError(f"{op}: the tokenizer has no chat template; pass a string (or --raw).")
+    template = tokenizer.get_chat_template(*map(chat_options.get, ("chat_template", "tools")))
+    file = getattr(tokenizer, "template_files", {}).get(str(template))  # from `load`
+    name = f"{op}: the chat template{f' in {file}' if file else ''}"
+    answers = not chat_options.get("continue_final_message")
+    options = {"add_generation_prompt": answers, **chat_options, "tokenize": False}
+    try:
+        text = tokenizer.apply_chat_template(chat, **options)
+    except Exception as error:  # a template is a program, and may raise anything
+        if line := getattr(error, "lineno", None):
+            fault = f"is damaged or cut short (line {line}: {error})"
+        else:
+            fault = f"does not take this chat ({type(error).__name__}: {error})"
+        raise ValueError(f"{name} {fault}. A string (or --raw) needs no template.") from error
+    if not text:
+        raise ValueError(f"{name} gives no text for this chat. Pass a string (or --raw).")
+    return text
