@@ -30,8 +30,8 @@ _NEUTRAL = {
     **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
     **dict.fromkeys(("min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0),
     **dict.fromkeys(("early_stopping", "token_healing", "remove_invalid_values"), False),
+    **dict.fromkeys(("penalty_alpha", "mirostat", "xtc_probability"), 0),
     "guidance_scale": 1,
-    "penalty_alpha": 0,
 }
 # Other runtimes write -1 or 0 for "no limit".
 _LIMITS = "top_k", "max_new_tokens", "max_length"

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Float, Int32
 
 from gatework import ops
 from gatework.generation.bursts import burst_length
 from gatework.generation.sampling import Draws
 from gatework.layers import Cache, Decoder
 from gatework.layers.mesh import Split, on_mesh
+from gatework.layers.state import refusing_state
 from gatework.ops.backends import Backend, default_device
 from gatework.pallas_kernels.arrays import in_sorting_order
 
@@ -46,7 +47,8 @@ def programs_for(structure: Any) -> Programs:
         return jax.jit(program, compiler_options=COMPILER_OPTIONS, **settings)
 
     def prefill(model: Decoder, cache: Cache, tokens: Array, counts: Array) -> Cache:
-        return model.advance(tokens, counts, cache)[1]
+        with refusing_state("generate", model):
+            return model.advance(tokens, counts, cache)[1]
 
     def decode(
         model: Decoder, cache: Cache, last: Int32[Array, " B"], draws: Draws | None, top_k: int
@@ -58,8 +60,8 @@ def programs_for(structure: Any) -> Programs:
         )
 
         def step(carry: tuple[Cache, Array], _: None) -> tuple[tuple[Cache, Array], Array]:
-            x, cache = model.advance(carry[1][:, None], None, carry[0])
-            tokens = choose(model.logits(x[:, 0]), cache.lengths, draws)
+            logits, cache = _next_logits(model, *carry)
+            tokens = choose(logits, cache.lengths, draws)
             tokens = split.constrain(tokens, "")  # every host reads every row
             return (cache, tokens), tokens
 
@@ -79,6 +81,16 @@ def programs_for(structure: Any) -> Programs:
 def overwritten(spare: Int32[Array, "1 B"], tokens: Int32[Array, " B"]) -> Int32[Array, "1 B"]:
     """A copy of `tokens`, in the memory of `spare`."""
     return tokens + jnp.zeros_like(spare)
+
+
+def _next_logits(
+    model: Decoder, cache: Cache, last: Int32[Array, " B"]
+) -> tuple[Float[Array, "B vocabulary"], Cache]:
+    # A copy of this trace's own. In a burst, Flax would refuse a change first, and less clearly.
+    model = jax.tree.map(lambda weight: weight, model)
+    with refusing_state("generate", model):
+        x, cache = model.advance(last[:, None], None, cache)
+        return model.logits(x[:, 0]), cache
 
 
 def _choose(

@@ -9,8 +9,8 @@ _MARKS = re.compile(
     r"<\|(message|constrain)\|>|\[(ARGS|CALL_ID)\]",
     re.IGNORECASE,
 )
-# Control tokens that are special in Qwen's GGUF files, and not in its tokenizer.json.
-_CONTROLS = re.compile(r"<\|(fim_[a-z]+|repo_name|file_sep)\|>")
+# Control tokens that one format does not call special: some of Qwen's, and older GGUF padding.
+_CONTROLS = re.compile(r"<\|(fim_[a-z]+|repo_name|file_sep)\|>|\[PAD\d+\]")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # A byte-level vocabulary writes a printable byte as itself, and the others as letters from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

@@ -7,6 +7,7 @@ import warnings
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import gatework as gw
 from gatework.generation import bursts, programs
@@ -228,6 +229,23 @@ def test_streams_whole_characters_and_no_stop_string(
     script(list(written))
     assert list(gw.stream(model, tokenizer, "x", stop=stop)) == pieces
     assert gw.generate(model, tokenizer, "x", stop=stop).text == "".join(pieces)
+
+
+@pytest.mark.parametrize(("prompt", "burst"), [([1, 2], 1), ([1], 1), ([1], 3)])
+def test_a_module_that_changes_its_state_is_refused(model, monkeypatch, prompt, burst):
+    class Counting(nnx.Module):
+        def __init__(self):
+            self.calls = nnx.Variable(jax.numpy.zeros(()))
+
+        def __call__(self, x):
+            self.calls[...] += 1
+            return x
+
+    monkeypatch.setattr(programs, "burst_length", lambda _: burst)
+    model = gw.replace(model)
+    model.layers[0].ffn_norm = Counting()
+    with pytest.raises(ValueError, match=r"layers\.0\.ffn_norm\.calls changes as the model runs"):
+        gw.generate_tokens(model, [prompt])
 
 
 def test_nan_logits_are_an_error(model):

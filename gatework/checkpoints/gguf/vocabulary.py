@@ -1,4 +1,4 @@
-"""A tokenizer and generation settings from a GGUF file's metadata."""
+"""A tokenizer and its end tokens, from a GGUF file's metadata."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,7 +19,6 @@ _ENDS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
     *("<eos>", "<turn|>", "<end_of_turn>", "<|tool_response>"),
 }
-_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
 class _Splitting(NamedTuple):
@@ -110,12 +109,7 @@ def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     stated = _stated(metadata)
     ends = {stated.get(f"{role}_token_id") for role in ("eos", "eot", "eom")} - {None}
     ends |= {token for token, text in enumerate(stated.get("tokens", [])) if text in _ENDS}
-    sampling = {
-        name: value
-        for name, key in _SAMPLING.items()
-        if (value := metadata.get(f"general.sampling.{key}")) is not None
-    }
-    return {"eos_token_id": sorted(ends), "do_sample": bool(sampling), **sampling}
+    return {"eos_token_id": sorted(ends)}
 
 
 def _stated(metadata: Mapping[str, Any]) -> dict[str, Any]:
