@@ -30,7 +30,8 @@ def members(path, kind):
     names |= {f.name for f in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
     for name in sorted(names):
         member = getattr(kind, name, None)
-        yield f"{path}.{name}", parameters(member) if inspect.isfunction(member) else []
+        bound = not isinstance(inspect.getattr_static(kind, name, None), staticmethod)
+        yield f"{path}.{name}", parameters(member)[bound:] if inspect.isfunction(member) else []
 
 
 def surface():

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
@@ -11,16 +12,17 @@ from jaxtyping import Array, DTypeLike, Float
 
 from gatework import graphs
 from gatework.formats.rounding import round_rows
-from gatework.layers.kv_cache import KVCache, append
+from gatework.layers.kv_cache import HEADS, KVCache, Ring, Visible
 from gatework.layers.linear import Linear, project
 from gatework.layers.mesh import Split
 from gatework.layers.norm import RMSNorm
+from gatework.layers.pages import Pages
 from gatework.layers.rotary import Rotary
 from gatework.layers.run import Run
 from gatework.ops.attention import attention
 from gatework.ops.norm import rms_norm
 
-_HEADS = "batch - heads"
+type KeysAndValues = KVCache | Pages | None
 
 
 class Attention(nnx.Module):
@@ -60,36 +62,47 @@ class Attention(nnx.Module):
         self.scale = self.head_size**-0.5 if scale is None else scale
         self.projects, self.kind, self.value_eps = projects, kind, value_eps
 
-    def init_cache(self, batch: int, max_length: int, dtype: DTypeLike) -> KVCache | None:
+    def init_cache(self, batch: int, max_length: int, dtype: DTypeLike) -> KeysAndValues:
         if self.projects == "q":
             return None
-        shape = batch, min(self.window or max_length, max_length), self.key_heads, self.head_size
-        return KVCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+        slots = self.window or max_length
+        slots = slots if jax.export.is_symbolic_dim(max_length) else min(slots, max_length)
+        keys, values = (
+            jnp.zeros((batch, slots, self.key_heads, self.head_size), dtype) for _ in "kv"
+        )
+        return Ring(keys, values, self.window) if self.window else KVCache(keys, values)
 
-    def placed(self, cache: KVCache | None, mesh: Mesh | None, batch: int) -> KVCache | None:
-        return Split(mesh, batch=batch, heads=self.key_heads).constrain(cache, _HEADS)
+    def placed(self, cache: KeysAndValues, mesh: Mesh | None, batch: int) -> KeysAndValues:
+        return cache and cache.placed(Split(mesh, batch=batch, heads=self.key_heads))
 
     def __call__(
-        self, x: Float[Array, "B T hidden"], cache: KVCache | None, run: Run
-    ) -> tuple[Float[Array, "B T hidden"], KVCache | None]:
-        tokens, split = x.shape[:2], Split(run.mesh, batch=x.shape[0], heads=self.key_heads)
-        heads = split.constrain(project(self.qkv, x), "batch").reshape(*tokens, -1, self.head_size)
+        self, x: Float[Array, "B T hidden"], cache: KeysAndValues, run: Run
+    ) -> tuple[Float[Array, "B T hidden"], KeysAndValues]:
+        projected = run.spread(project(self.qkv, x))
+        tokens, split = (
+            projected.shape[:2],
+            Split(run.mesh, batch=projected.shape[0], heads=self.key_heads),
+        )
+        heads = split.constrain(projected, "batch").reshape(*tokens, -1, self.head_size)
         q, keys_and_values = jnp.split(heads, [self.heads * (1 + self.gated)], axis=2)
         if self.gated:
             q, gate = jnp.unstack(q.reshape(*tokens, self.heads, 2, self.head_size), axis=3)
         q = self.rotary(self.q_norm(q) if self.q_norm else q, run.positions)
         if self.projects != "q":
-            new = split.constrain(self._keys_and_values(keys_and_values, run), _HEADS)
-            run.shared[self.kind], cache = append(cache, new, run, self.window)
+            new = split.constrain(self._keys_and_values(keys_and_values, run), HEADS)
+            if cache is None:
+                run.shared[self.kind] = Visible(new.keys, new.values, None, self.window)
+            else:
+                run.shared[self.kind], cache = cache.append(new, run, split)
         seen = run.shared[self.kind]
         # backend="gpu" would refuse the shapes that only plain JAX takes.
         backend = "auto" if run.backend == "gpu" else run.backend
         attend = functools.partial(attention, scale=self.scale, window=seen.window, backend=backend)
-        mapped = split.map(attend, (_HEADS, _HEADS, _HEADS, "batch"), _HEADS)
-        out = mapped(q, seen.keys, seen.values, seen.offsets)
+        mapped = split.map(attend, (HEADS, HEADS, HEADS, "batch", "batch"), HEADS)
+        out = mapped(q, seen.keys, seen.values, seen.offsets, seen.pages)
         if self.gated:
             out = graphs.sigmoid_gate(gate, out, rounding=run.precision.rounding)
-        return project(self.out, out.reshape(*tokens, -1)), cache
+        return project(self.out, run.pack(out.reshape(*tokens, -1))), cache
 
     def _keys_and_values(self, heads: Float[Array, "B T heads D"], run: Run) -> KVCache:
         k, v = heads[:, :, : self.key_heads], heads[:, :, -self.key_heads :]

@@ -1,11 +1,11 @@
 """What a model remembers between calls, and the operations on its rows."""
 
 import dataclasses
-from typing import Protocol, Self
+from typing import ClassVar, Protocol, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int32, Shaped
+from jaxtyping import Array, Bool, Int32, Shaped
 
 type Rows = Int32[Array, " N"]
 
@@ -13,14 +13,21 @@ type Rows = Int32[Array, " N"]
 class MixerCache(Protocol):
     """One mixer's memory of a batch of rows, as a pytree. `Mixer.init_cache` starts it."""
 
-    def take(self, rows: Rows) -> Self:
-        """These rows, in this order. A row may repeat."""
+    @property
+    def holds_all(self) -> bool:
+        """Whether it keeps every token, and so can go back any way with no spare."""
 
-    def put(self, rows: Rows, source: Self) -> Self:
-        """With these rows replaced by those of `source`, whose `max_length` may be smaller.
+    def take(self, rows: Rows) -> "MixerCache":
+        """These rows, in this order, as `init_cache` lays them out. A row may repeat."""
 
-        A row past the last is dropped.
+    def put(self, rows: Rows, source: "MixerCache") -> Self:
+        """With these rows replaced by what `take` gave, from a cache of any `max_length`.
+
+        The tokens must fit. A row past the last is dropped.
         """
+
+    def cleared(self, rows: Bool[Array, " B"]) -> Self:
+        """Ready for these rows to start again."""
 
     def with_spare(self, tokens: int) -> Self:
         """Of an empty cache: one that keeps enough to go back by this many tokens."""
@@ -30,16 +37,26 @@ class MixerCache(Protocol):
 
 
 class ByRow:
-    """`take` and `put` for a cache whose arrays all have the rows as their first axis."""
+    """For a cache whose arrays all have the rows as their first axis, and start as zeros."""
+
+    holds_all: ClassVar[bool] = False
 
     def take(self, rows: Rows) -> Self:
         return jax.tree.map(lambda array: array[rows], self)
 
-    def put(self, rows: Rows, source: Self) -> Self:
+    def put(self, rows: Rows, source: MixerCache) -> Self:
         def put(old: Array, new: Array) -> Array:
-            return old.at[rows, : new.shape[1]].set(new, mode="drop")
+            return old.at[rows].set(fitted(new, old.shape[1]), mode="drop")
 
         return jax.tree.map(put, self, source)
+
+    def cleared(self, rows: Bool[Array, " B"]) -> Self:
+        return jax.tree.map(lambda x: jnp.where(rows.reshape(-1, *[1] * (x.ndim - 1)), 0, x), self)
+
+
+def fitted(x: Shaped[Array, "B N *rest"], size: int) -> Shaped[Array, "B size *rest"]:
+    """Cut, or padded with zeros: a NaN that an earlier row left would outlast a weight of 0."""
+    return jnp.pad(x[:, :size], [(0, 0), (0, max(size - x.shape[1], 0))] + [(0, 0)] * (x.ndim - 2))
 
 
 def shifted_in(
@@ -80,6 +97,22 @@ def put_rows(cache: Cache, rows: Rows, source: Cache) -> Cache:
     pairs = zip(cache.layers, source.layers, strict=True)
     layers = tuple(old and new and old.put(rows, new) for old, new in pairs)
     return Cache(cache.lengths.at[rows].set(source.lengths, mode="drop"), layers, cache.max_length)
+
+
+def clear_rows(cache: Cache, rows: Bool[Array, " B"]) -> Cache:
+    layers = tuple(layer and layer.cleared(rows) for layer in cache.layers)
+    return Cache(jnp.where(rows, 0, cache.lengths), layers, cache.max_length)
+
+
+def holds_all(cache: Cache) -> bool:
+    return all(layer.holds_all for layer in cache.layers if layer)
+
+
+def sharing(prefix: Cache, whole: Cache) -> Cache:
+    """`prefix`, in the memory of `whole` wherever that still holds the earlier tokens."""
+    pairs = zip(prefix.layers, whole.layers, strict=True)
+    layers = tuple(other if own and own.holds_all else own for own, other in pairs)
+    return dataclasses.replace(prefix, layers=layers)
 
 
 def with_spare(cache: Cache, tokens: int) -> Cache:

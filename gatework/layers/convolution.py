@@ -79,6 +79,8 @@ class GatedConvolution(nnx.Module):
         cache = cache or self.init_cache(x.shape[0], 0, x.dtype)
         projected = Split(run.mesh, batch=x.shape[0]).constrain(project(self.in_proj, x), "batch")
         before, after, x = jnp.split(projected, 3, axis=-1)
-        gated = before * x
+        gated = run.spread(before * x)
         mixed, history = self.conv(gated, cache.history, run)
-        return project(self.out, (after * mixed).astype(x.dtype)), cache.after(gated, history, run)
+        return project(self.out, (after * run.pack(mixed)).astype(x.dtype)), cache.after(
+            gated, history, run
+        )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -14,9 +14,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Int32
 
 from gatework import graphs
 from gatework.formats import Precision
-from gatework.layers import calls, state, summary
+from gatework.layers import calls, extending, inputs, state, summary
 from gatework.layers.caches import Cache, MixerCache
-from gatework.layers.inputs import checked_inputs
 from gatework.layers.kv_cache import Visible
 from gatework.layers.linear import Embedding, Linear
 from gatework.layers.mesh import Split
@@ -79,7 +78,7 @@ class Decoder(nnx.Module):
         self, tokens: Int[ArrayLike, "B T"], *, mask: Bool[ArrayLike, "B T"] | None = None
     ) -> Float[Array, "B T vocabulary"]:
         """Float32 logits. `mask` is false on padding, where the logits mean nothing."""
-        return calls.forward(self, *checked_inputs("model", self, tokens, mask))
+        return calls.forward(self, *self.checked("model", tokens, mask))
 
     def init_cache(self, batch: int, max_length: int) -> Cache:
         batch = checks.count("init_cache", "batch", batch, minimum=1)
@@ -95,6 +94,7 @@ class Decoder(nnx.Module):
         mask: Bool[ArrayLike, "B T"] | None = None,
         last_only: bool = False,
         check: bool = True,
+        donate: bool = False,
     ) -> tuple[Float[Array, "B T vocabulary"], Cache]:
         """Continues the rows in `cache`, which stays usable. Gives logits and a new cache.
 
@@ -102,9 +102,21 @@ class Decoder(nnx.Module):
             last_only: gives [B, 1, vocabulary], for each row's last unmasked token.
             check: under jit, a full cache raises through a host callback. Without the check
                 there is no callback, and a row that overflows gets NaN logits.
+            donate: gives up `cache`, and writes in its memory. Tokens that are on the device are
+                not waited for, so there an id outside the vocabulary gives NaN logits.
         """
-        tokens, mask = checked_inputs("extend", self, tokens, mask)
-        return calls.extend(self, tokens, cache, mask, last_only, check)
+        options = {"last_only": last_only, "check": check, "donate": donate}
+        return extending.extend(self, tokens, cache, mask, **options)
+
+    def frozen_extend(self) -> Callable[..., tuple[Float[Array, "B T vocabulary"], Cache]]:
+        """`extend` for a loop: it keeps today's modules and weights, and so does not walk them."""
+        return extending.frozen(self)
+
+    # What is wrong with an input, for every entry point.
+    checked, past_context = inputs.checked, inputs.past_context
+
+    def check_ids(self, op: str, name: str, ids: Any) -> None:
+        inputs.check_ids(op, self, name, ids)
 
     def advance(
         self,
@@ -112,12 +124,17 @@ class Decoder(nnx.Module):
         counts: Int32[Array, " B"] | None = None,
         cache: Cache | None = None,
         tap: Tap | None = None,
+        packed: int | None = None,
     ) -> tuple[Float[Array, "B T hidden"], Any]:
-        """The layers alone, unchecked, on rows whose first `counts` tokens are real."""
+        """The layers alone, unchecked, on rows whose first `counts` tokens are real.
+
+        With `packed`, padding costs no product: see `Run`. The real tokens must fit.
+        """
         offsets = None if cache is None else cache.lengths
         run = Run(tokens.shape[1], offsets, counts, self.precision, self.backend, tap, self.mesh)
         if (real := run.real) is not None:
-            tokens = jnp.where(real, tokens, 0)
+            run = dataclasses.replace(run, packed=packed)
+            tokens = run.pack(jnp.where(real, tokens, 0))
         with placement(run.placement), jax.named_scope("embed"):
             x = run.site("embed", self.embed(tokens, self.dtype))
             layers = list(self.layers_with_inputs(tokens, x))
@@ -144,7 +161,7 @@ class Decoder(nnx.Module):
 
     def placed(self, cache: Cache) -> Cache:
         """Every cache lies on the mesh alike, so a program that takes one is compiled once."""
-        pairs, batch = zip(self.layers, cache.layers, strict=True), len(cache.lengths)
+        pairs, batch = zip(self.layers, cache.layers, strict=True), cache.lengths.shape[0]
         states = tuple(layer.mixer.placed(own, self.mesh, batch) for layer, own in pairs)
         return Cache(Split(self.mesh).constrain(cache.lengths, ""), states, cache.max_length)
 
@@ -177,7 +194,7 @@ def require_model(op: str, model: object, name: str = "model") -> None:
         )
 
 
-def _run_layer(run: Run, layer: state.Flat[Any], *inputs: Any) -> Any:
+def _run_layer(run: Run, layer: state.Flat[Any], *arrays: Any) -> Any:
     def call(
         layer: Any, x: Array, cache: MixerCache | None, shared: Shared, extras: tuple[Array, ...]
     ) -> tuple[Array, MixerCache | None, Shared]:
@@ -186,7 +203,7 @@ def _run_layer(run: Run, layer: state.Flat[Any], *inputs: Any) -> Any:
         x = Split(run.mesh, batch=x.shape[0]).constrain(x, "batch")
         return run.site("residual", x), cache, own.shared
 
-    return state.tracked(call, layer, *inputs)
+    return state.tracked(call, layer, *arrays)
 
 
 _traced_once = jax.jit(_run_layer)

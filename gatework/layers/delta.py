@@ -85,8 +85,9 @@ class GatedDelta(nnx.Module):
         self, x: Float[Array, "B T hidden"], cache: DeltaCache | None, run: Run
     ) -> tuple[Float[Array, "B T hidden"], DeltaCache]:
         cache = cache or self.init_cache(x.shape[0], 0, x.dtype)
-        split = self._split(run.mesh, x.shape[0])
-        projected = split.constrain(project(self.in_proj, x), _ROWS)
+        split = self._split(run.mesh, cache.state.shape[0])
+        packed = self._split(run.mesh, x.shape[0]).constrain(project(self.in_proj, x), _ROWS)
+        projected = run.spread(packed)
         inputs, history = self._inputs(projected, cache.conv.history, run, split)
         rule = functools.partial(_delta_rule, run.backend)
         mapped = split.map(rule, (_TOKENS, _STATE), (_TOKENS, _STATE))
@@ -96,8 +97,8 @@ class GatedDelta(nnx.Module):
             out, state, pending = _lagging(mapped, inputs, cache.state, cache.pending, run)
         if run.precision.state != "float32":
             state = round_rows(state, run.precision.state, axes=3)
-        gate = projected[..., self.parts[0] : sum(self.parts[:2])]
-        out = graphs.precise_swiglu(gate, self.norm(out).reshape(gate.shape))
+        gate = packed[..., self.parts[0] : sum(self.parts[:2])]
+        out = graphs.precise_swiglu(gate, self.norm(run.pack(out)).reshape(gate.shape))
         conv = cache.conv.after(projected[..., : self.parts[0]], history, run)
         return project(self.out, out), DeltaCache(conv, state, pending, cache.key_heads)
 

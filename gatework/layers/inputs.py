@@ -14,10 +14,14 @@ if TYPE_CHECKING:
     from gatework.layers.decoder import Decoder
 
 
-def checked_inputs(
-    op: str, model: "Decoder", tokens: Any, mask: Any
+def checked(
+    model: "Decoder", op: str, tokens: Any, mask: Any, *, wait: bool = True
 ) -> tuple[Int32[Array, "B T"], Bool[Array, "B T"] | None]:
-    """Tokens and mask as arrays, or an error that says what is wrong with them."""
+    """Tokens and mask as arrays, or an error that says what is wrong with them.
+
+    Without `wait`, ids that are on a device are not read.
+    """
+    unread = checks.is_traced(tokens) or (not wait and isinstance(tokens, jax.Array))
     checks.one_of(op, "model.backend", model.backend, BACKENDS)
     if isinstance(tokens, Mapping):
         raise TypeError(
@@ -25,7 +29,7 @@ def checked_inputs(
             "its 'attention_mask' as mask=."
         )
     check_runnable(op, model.backend, (tokens, mask, model.norm))
-    if not checks.is_traced(tokens):
+    if not unread:
         tokens = _rectangular(op, "tokens", tokens)  # before a cast to int32 can wrap an id
         if tokens.dtype.kind == "U":
             raise TypeError(f"{op}: tokens is text; pass ids, as [tokenizer.encode(text)].")
@@ -43,7 +47,7 @@ def checked_inputs(
         longest = ids.shape[1] if mask is None else real.sum(axis=1).max()
         if not jax.export.is_symbolic_dim(longest) and longest > model.context:
             raise ValueError(past_context(model, f"{op}: a row of {longest} tokens"))
-        if not checks.is_traced(tokens):
+        if not unread:
             check_ids(op, model, "tokens", np.asarray(tokens)[real])
     return ids, mask
 

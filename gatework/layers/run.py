@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Int32
+from jaxtyping import Array, Bool, Int32, Shaped
 
 from gatework.formats import Precision
 from gatework.formats.floats import FormatLike
@@ -22,7 +22,7 @@ type Tap = Callable[[str, Any], Any]
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["offsets", "counts", "shared"],
-    meta_fields=["length", "precision", "backend", "tap", "mesh", "prefix"],
+    meta_fields=["length", "precision", "backend", "tap", "mesh", "prefix", "packed"],
 )
 @dataclasses.dataclass(frozen=True)
 class Run:
@@ -36,6 +36,9 @@ class Run:
     tap: Tap | None = None
     mesh: Mesh | None = None
     prefix: str = ""
+    # If set, the residual stream holds the real tokens end to end, in this many rows of `length`.
+    # A mixer spreads them into their own rows, and packs its result.
+    packed: int | None = None
     # What an attention layer leaves for the later ones that share its keys and values.
     shared: dict[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -51,6 +54,23 @@ class Run:
     @property
     def placement(self) -> Placement:
         return Placement(self.backend, self.mesh)
+
+    def spread(self, x: Shaped[Array, "packed T *rest"]) -> Shaped[Array, "B T *rest"]:
+        """Padding gets zeros."""
+        if self.packed is None or self.counts is None:
+            return x
+        steps, tokens = jnp.arange(self.length), x.reshape(-1, *x.shape[2:])
+        places = (jnp.cumsum(self.counts) - self.counts)[:, None] + steps
+        places = jnp.where(steps < self.counts[:, None], places, len(tokens))
+        return tokens.at[places].get(mode="fill", fill_value=0)
+
+    def pack(self, x: Shaped[Array, "B T *rest"]) -> Shaped[Array, "packed T *rest"]:
+        if self.packed is None or self.counts is None:
+            return x
+        places, ends = jnp.arange(self.packed * self.length), jnp.cumsum(self.counts)
+        rows = jnp.searchsorted(ends[:-1], places, "right", method="compare_all")
+        tokens = x.at[rows, places - (ends - self.counts)[rows]].get(mode="clip")
+        return tokens.reshape(self.packed, self.length, *x.shape[2:])
 
     def in_layer(self, index: int) -> "Run":
         return dataclasses.replace(self, prefix=f"layers.{index}.")

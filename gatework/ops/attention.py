@@ -14,9 +14,10 @@ from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with
 
 _CUDNN_HEAD_SIZE, _KERNEL_HEAD_SIZE, _KERNEL_HEAD_STEP = 256, 512, 64
 _FEW_QUERIES = 16
+PAGE = 64  # keys on a page: one tile of the GPU kernel
 # Blocks fit a CPU's cache. On an accelerator each costs a wait for the host, so they are large.
 _CPU_QUERIES, _CPU_KEYS = 256, 128
-_ACCELERATOR_QUERIES, _ACCELERATOR_SCORES = 1024, 2**21
+_ACCELERATOR_QUERIES, _ACCELERATOR_SCORES, _GATHERED_KEYS = 1024, 2**21, 1024
 # Finite, so that a block in which a query sees nothing gives no NaN.
 _HIDDEN = -1e30
 
@@ -31,37 +32,52 @@ def attention(
     k: Float[Array, "B S Hk D"],
     v: Float[Array, "B S Hk D"],
     offsets: Int32[Array, " B"] | None,
+    pages: Int32[Array, "B pages"] | None = None,
     *,
     scale: float,
     window: int | None = None,
     backend: Backend = "auto",
 ) -> Float[Array, "B T H D"]:
-    """Query t sits at key `offsets + t` (None: t), and sees the `window` keys that end there."""
+    """Query t sits at key `offsets + t` (None: t), and sees the `window` keys that end there.
+
+    With `pages`, k and v are pools [P, PAGE, Hk, D], and a row's keys are on the pages that it
+    lists. Page numbers are taken modulo P, so that a shard of the pool needs no offset.
+    """
     settings = _Settings(scale, window)
-    return dispatch("attention", _IMPLEMENTATIONS, backend, settings, q, k, v, offsets)
+    return dispatch("attention", _IMPLEMENTATIONS, backend, settings, q, k, v, offsets, pages)
 
 
-def _xla(settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | None) -> Array:
+def _xla(
+    settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | None, pages: Array | None
+) -> Array:
     if offsets is None:
         offsets = jnp.zeros(q.shape[0], jnp.int32)
     if jax.export.is_symbolic_dim(q.shape[1]) or jax.export.is_symbolic_dim(k.shape[1]):
         # Keys that fill up the last block lie after every query.
         k, v = (_in_whole_blocks(x, _CPU_KEYS) for x in (k, v))
-        return _in_blocks(settings, _CPU_KEYS, _CPU_KEYS, q, k, v, offsets)
+        return _in_blocks(settings, _CPU_KEYS, _CPU_KEYS, q, k, v, offsets, pages)
     queries = min(_ACCELERATOR_QUERIES, q.shape[1])
     cpu = functools.partial(_in_blocks, settings, min(_CPU_QUERIES, q.shape[1]), _CPU_KEYS)
-    default = functools.partial(_in_blocks, settings, queries, _ACCELERATOR_SCORES // queries)
-    return lax.platform_dependent(q, k, v, offsets, cpu=cpu, default=default)
+    keys = _ACCELERATOR_SCORES // queries if pages is None else _GATHERED_KEYS
+    default = functools.partial(_in_blocks, settings, queries, keys)
+    return lax.platform_dependent(q, k, v, offsets, pages, cpu=cpu, default=default)
 
 
 def _in_blocks(
-    settings: _Settings, queries: int, keys: int, q: Array, k: Array, v: Array, offsets: Array
+    settings: _Settings,
+    queries: int,
+    keys: int,
+    q: Array,
+    k: Array,
+    v: Array,
+    offsets: Array,
+    pages: Array | None,
 ) -> Array:
     batch, length, heads, size = q.shape
     q = _in_whole_blocks(q, queries)
     q = q.reshape(batch, -1, queries, k.shape[2], heads // k.shape[2], size).swapaxes(0, 1)
     places = offsets[:, None] + jnp.arange(q.shape[0] * queries).reshape(-1, 1, queries)
-    attend = functools.partial(_query_block, settings, min(keys, k.shape[1]), k, v)
+    attend = functools.partial(_query_block, settings, keys, k, v, pages)
     out = attend((q[0], places[0]))[None] if q.shape[0] == 1 else lax.map(attend, (q, places))
     return out.swapaxes(0, 1).reshape(batch, -1, heads, size)[:, :length]
 
@@ -71,12 +87,29 @@ def _in_whole_blocks(x: Float[Array, "B T H D"], size: int) -> Float[Array, "B p
     return jnp.pad(x, ((0, 0), (0, blocks * size - x.shape[1]), (0, 0), (0, 0)))
 
 
+def _keys_from(
+    x: Array, pages: Array | None, start: Array, count: int
+) -> Float[Array, "B count Hk D"]:
+    if pages is None:
+        return lax.dynamic_slice_in_dim(x, start, count, axis=1)
+    own = lax.dynamic_slice_in_dim(pages, start // PAGE, count // PAGE, axis=1)
+    # A row with no page here reads its first: another row's could hold NaN.
+    own = jnp.where(own < 0, pages[:, :1], own)
+    return x[own % len(x)].reshape(len(pages), count, *x.shape[2:])
+
+
 def _query_block(
-    settings: _Settings, keys: int, k: Array, v: Array, block: tuple[Array, Array]
+    settings: _Settings,
+    keys: int,
+    k: Array,
+    v: Array,
+    pages: Array | None,
+    block: tuple[Array, Array],
 ) -> Float[Array, "B T Hk G D"]:
     """A running softmax over the blocks of keys that any of these queries can see."""
     q, places = block
-    total_keys, reach = k.shape[1], settings.window or jnp.iinfo(jnp.int32).max
+    total_keys = k.shape[1] if pages is None else pages.shape[1] * PAGE
+    keys, reach = jax.core.min_dim(keys, total_keys), settings.window or jnp.iinfo(jnp.int32).max
     einsum = functools.partial(
         jnp.einsum,
         precision="highest" if q.dtype == jnp.float32 else "default",
@@ -86,7 +119,7 @@ def _query_block(
     def absorb(running: tuple[Array, ...], first: Array) -> tuple[Array, ...]:
         best, mass, out = running
         start = jnp.minimum(first, total_keys - keys)  # the last block slides back
-        k_block, v_block = (lax.dynamic_slice_in_dim(x, start, keys, axis=1) for x in (k, v))
+        k_block, v_block = (_keys_from(x, pages, start, keys) for x in (k, v))
         key_places = start + jnp.arange(keys)
         age = places[:, None, None, :, None] - key_places
         seen = (age >= 0) & (age < reach) & (key_places >= first)
@@ -111,9 +144,11 @@ def _query_block(
     return jnp.moveaxis(out / jnp.where(mass > 0, mass, 1.0), 3, 1).astype(q.dtype)
 
 
-def _splash_limit(_: _Settings, q: Array, k: Array, *rest: object) -> str | None:
+def _splash_limit(_: _Settings, q: Array, k: Array, *rest: Array | None) -> str | None:
     from gatework.pallas_kernels.tpu.attention import table_fits
 
+    if rest[-1] is not None:
+        return "the kernel reads no pages"
     if q.shape[-1] > _KERNEL_HEAD_SIZE:
         return f"the kernel takes head sizes up to {_KERNEL_HEAD_SIZE}"
     return None if table_fits(q, k) else "too many queries and keys; pass the prompt in pieces"
@@ -125,16 +160,25 @@ def _splash_drawback(_: _Settings, q: Array, *rest: object) -> str | None:
 
 
 def _kernel(
-    backend: str, settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | None
+    backend: str,
+    settings: _Settings,
+    q: Array,
+    k: Array,
+    v: Array,
+    offsets: Array | None,
+    pages: Array | None,
 ) -> Array:
     offsets = jnp.zeros(len(q), jnp.int32) if offsets is None else offsets.astype(jnp.int32)
-    return kernels(backend, "attention").attention(q, k, v, offsets, **settings._asdict())
+    kernel, options = kernels(backend, "attention"), settings._asdict()
+    if pages is None:
+        return kernel.attention(q, k, v, offsets, **options)
+    return kernel.over_pages(q, k, v, offsets, pages, **options)
 
 
 _gpu, _splash = (with_gradient_of(_xla)(functools.partial(_kernel, b)) for b in ("gpu", "tpu"))
 
 
-def _gpu_limit(_: _Settings, q: Array, k: Array, v: Array, offsets: Array | None) -> str | None:
+def _gpu_limit(_: _Settings, q: Array, k: Array, v: Array, *rest: object) -> str | None:
     if not q.dtype == k.dtype == v.dtype != jnp.float32:
         return "the kernel takes inputs of one 16-bit dtype"
     if q.shape[-1] > _KERNEL_HEAD_SIZE or q.shape[-1] % _KERNEL_HEAD_STEP:
@@ -151,7 +195,11 @@ def _gpu_largest(_: _Settings, q: Array, *rest: object) -> int:
     return 8 * q.size  # a key head's queries are padded to 8
 
 
-def _cudnn_limit(_: _Settings, q: Array, k: Array, v: Array, offsets: Array | None) -> str | None:
+def _cudnn_limit(
+    _: _Settings, q: Array, k: Array, v: Array, offsets: Array | None, pages: Array | None
+) -> str | None:
+    if pages is not None:
+        return "cuDNN reads no pages here"
     if offsets is not None and q.shape[1] <= _FEW_QUERIES:
         # Seen for one query over more than 64 keys: now and then a row's last bits differ.
         return "cuDNN's decoding does not give the same bits twice"
@@ -162,13 +210,17 @@ def _cudnn_limit(_: _Settings, q: Array, k: Array, v: Array, offsets: Array | No
     return None
 
 
-def _cudnn_largest(settings: _Settings, q: Array, k: Array, _: Array, offsets: Array | None) -> int:
+def _cudnn_largest(
+    settings: _Settings, q: Array, k: Array, _: Array, offsets: Array | None, pages: object
+) -> int:
     """A window over a cache has a query for every key."""
     return q.size // q.shape[1] * k.shape[1] if settings.window and offsets is not None else 0
 
 
 @with_gradient_of(_xla)
-def _cudnn(settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | None) -> Array:
+def _cudnn(
+    settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | None, pages: None
+) -> Array:
     attend = functools.partial(internals.cudnn_attention, scale=settings.scale)
     batch, length = q.shape[:2]
 
@@ -197,7 +249,9 @@ def _cudnn(settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | N
     return jnp.where(offsets[:, None, None, None] > 0, merged.astype(q.dtype), recent)
 
 
-_IMPLEMENTATIONS: Implementations[_Settings, Array, Array, Array, Array | None, Array] = [
+_IMPLEMENTATIONS: Implementations[
+    _Settings, Array, Array, Array, Array | None, Array | None, Array
+] = [
     Kernel(HOPPER, _gpu, _gpu_limit, drawback=_gpu_drawback, largest=_gpu_largest),
     Kernel(HOPPER, _cudnn, _cudnn_limit, largest=_cudnn_largest, library="cudnn"),
     Kernel(TPU, _splash, _splash_limit, drawback=_splash_drawback),

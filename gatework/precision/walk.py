@@ -20,7 +20,6 @@ from jaxtyping import Array, Bool, DTypeLike, Float, Int, Int32
 
 from gatework.formats import Precision
 from gatework.layers import Decoder, decoder
-from gatework.layers.inputs import checked_inputs
 from gatework.layers.placement import Placement, placement
 from gatework.layers.run import Run, site_kinds
 from gatework.layers.state import refusing_state
@@ -61,7 +60,7 @@ def batch_of(op: str, tokens: Any, mask: Any, **models: Decoder) -> Batch:
     mask = jax.device_get(mask)
     for name, model in models.items():
         require_local_model(op, name, model)
-        ids, known = checked_inputs(op, model, tokens, mask)
+        ids, known = model.checked(op, tokens, mask)
     unmasked = np.ones(ids.shape, bool) if known is None else np.asarray(known)
     if not unmasked.any():
         raise ValueError(f"{op}: mask is false everywhere; it must be true on real tokens.")

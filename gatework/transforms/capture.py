@@ -13,7 +13,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from gatework.layers.calls import program
 from gatework.layers.decoder import Decoder, require_model
-from gatework.layers.inputs import checked_inputs
 from gatework.layers.mesh import for_caller
 from gatework.layers.padding import Packing
 from gatework.ops import Routing
@@ -34,7 +33,7 @@ def capture(
             site is the replacement.
     """
     require_model("capture", model)
-    inputs = checked_inputs("capture", model, tokens, mask)
+    inputs = model.checked("capture", tokens, mask)
     globs = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
     if not all(isinstance(glob, str) for glob in globs):
         raise TypeError(f"capture: names={names!r} must be globs, such as '*.ffn', or [] for none.")

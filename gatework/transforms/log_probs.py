@@ -7,7 +7,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from gatework.layers.calls import program
 from gatework.layers.decoder import Decoder, require_model
-from gatework.layers.inputs import checked_inputs
 from gatework.layers.padding import Packing
 from gatework.layers.state import refusing_state
 
@@ -22,7 +21,7 @@ def log_probs(
     It is 0 where that token is masked, or is its row's first. All logits never exist at once.
     """
     require_model("log_probs", model)
-    return _log_probs(model, *checked_inputs("log_probs", model, tokens, mask))
+    return _log_probs(model, *model.checked("log_probs", tokens, mask))
 
 
 @program

@@ -18,7 +18,7 @@ def feed(model, cache, tokens, counts):
 
 
 def continued(name, cache, rows, counts, wrong_from=PIECE):
-    """Gives these rows of the fixture their next tokens, and checks the logits of the right ones."""
+    """Feeds these rows of the fixture their next tokens, and checks the right ones' logits."""
     (tokens, logits), counts = expected(name), np.int32(counts)
     places = np.asarray(cache.lengths)[:, None] + np.arange(PIECE)
     right = np.arange(PIECE) < np.minimum(counts, wrong_from)[:, None]

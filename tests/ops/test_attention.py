@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gatework.ops.attention import attention
+from gatework.ops.attention import PAGE, attention
 from gatework.ops.backends import HOPPER
 from gatework.ops.explain import explain
 from tests import references
@@ -107,6 +107,19 @@ def test_the_gpu_kernel_matches_float64(monkeypatch, length, heads, keys, offset
     references.assert_close(out, expected, 3e-3 if dtype == "bfloat16" else 4e-4)
     if not HOPPER.why_absent():
         assert all((run(q, k, v, offsets) == out).all() for _ in range(50))
+
+
+@pytest.mark.parametrize("named", ["xla", pytest.param("gpu", marks=pytest.mark.exhaustive)])
+def test_keys_on_pages_match_float64(named):
+    rng, offsets = np.random.default_rng(0), np.int32([190, 3])
+    pages = np.int32([[4, 0, 2], [1, -1, -1]])
+    q = jnp.asarray(rng.standard_normal((2, 1, 2, 64)), jnp.bfloat16)
+    k, v = rng.standard_normal((2, 5, PAGE, 1, 64)).astype(jnp.bfloat16)
+    rows = [x[np.maximum(pages, 0)].reshape(2, -1, 1, 64) for x in (k, v)]
+    k[3] = v[3] = np.nan  # no row's page
+    with kernels_runnable(named):
+        out = attention(q, k, v, offsets, pages, scale=0.2, backend=named)
+    references.assert_close(out, references.attention(q, *rows, offsets, 0.2), 3e-3)
 
 
 @pytest.mark.parametrize(("size", "chosen"), [(64, "gpu"), (96, "xla")])

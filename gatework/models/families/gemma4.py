@@ -13,11 +13,10 @@ from gatework import graphs, ops
 from gatework.formats import Precision
 from gatework.formats.rounding import narrow, round_rows
 from gatework.layers import Decoder
-from gatework.layers.attention import Attention
+from gatework.layers.attention import Attention, KeysAndValues
 from gatework.layers.block import Stream
 from gatework.layers.experts import Experts, route
 from gatework.layers.feed_forward import FeedForward, gated_activation
-from gatework.layers.kv_cache import KVCache
 from gatework.layers.linear import Embedding, Linear, project
 from gatework.layers.mesh import Split
 from gatework.layers.norm import RMSNorm
@@ -146,8 +145,8 @@ class Layer(nnx.Module):
         self.scale = Buffer(Blank((1,), mean=1.0))
 
     def __call__(
-        self, x: Stream, cache: KVCache | None, run: Run, *embedding: Array
-    ) -> tuple[Stream, KVCache | None]:
+        self, x: Stream, cache: KeysAndValues, run: Run, *embedding: Array
+    ) -> tuple[Stream, KeysAndValues]:
         with jax.named_scope("mixer"):
             mixed, cache = self.mixer(self.mixer_norm(x), cache, run)
             x += run.site("mixer", self.mixer_out_norm(mixed))

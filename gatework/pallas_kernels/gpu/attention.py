@@ -17,7 +17,16 @@ from jaxtyping import Array, Float, Int32
 
 from gatework.pallas_kernels.arrays import pad_last
 from gatework.pallas_kernels.gpu.hardware import Product, interpreting, multiply, sm_count
-from gatework.pallas_kernels.gpu.registers import Ref, along, iota, options, store, swizzled, zeros
+from gatework.pallas_kernels.gpu.registers import (
+    Ref,
+    along,
+    iota,
+    load,
+    options,
+    store,
+    swizzled,
+    zeros,
+)
 from gatework.pallas_kernels.launch import launcher
 
 _WGMMA = plgpu.Layout.WGMMA
@@ -25,7 +34,16 @@ _KEYS = 64  # in a tile
 _TMA_ROWS = 8  # a swizzled copy takes whole groups of this many rows
 _MOST_QUERIES, _MOST_SUMS = 64, 8192  # for a block; its sums are 64 registers a thread
 _RING_BYTES, _FEWEST_STAGES, _MOST_STAGES = 96 * 1024, 3, 8  # two blocks fit an SM
+_MOST_SPLITS = 66  # more cost the merge what they save
 _HIDDEN = -1e30  # finite, so that a tile in which a query sees nothing gives no NaN
+
+
+class _Work(NamedTuple):
+    length: int  # tokens in a row
+    group: int  # query heads that share a key head
+    slots: int  # the most keys that a row holds
+    scale: float
+    window: int | None
 
 
 class Tuning(NamedTuple):
@@ -34,46 +52,69 @@ class Tuning(NamedTuple):
     stages: int  # tiles in flight
 
 
-def tuning_for(q: Float[Array, "B T H D"], k: Float[Array, "B S Hk D"]) -> Tuning:
-    (batch, length, heads, size), (_, slots, key_heads, _) = q.shape, k.shape
+def _tuning(q: Float[Array, "B T H D"], key_heads: int, slots: int) -> Tuning:
+    batch, length, heads, size = q.shape
     wanted = length * heads // key_heads
     most = min(_MOST_QUERIES, pl.next_power_of_2(_MOST_SUMS // size + 1) // 2)
     queries = min(max(pl.next_power_of_2(wanted), _TMA_ROWS), most)
     blocks = batch * key_heads * pl.cdiv(wanted, queries)
-    splits = min(max(sm_count() // blocks, 1), pl.cdiv(slots, _KEYS))
-    stages = _RING_BYTES // (_KEYS * size * k.dtype.itemsize)
+    splits = min(max(sm_count() // blocks, 1), pl.cdiv(slots, _KEYS), _MOST_SPLITS)
+    stages = _RING_BYTES // (_KEYS * size * q.dtype.itemsize)
     return Tuning(queries, splits, min(max(stages, _FEWEST_STAGES), _MOST_STAGES))
 
 
-@launcher(by_row=4)
-def attention(
+def _attention(
     q: Float[Array, "B T H D"],
-    k: Float[Array, "B S Hk D"],
-    v: Float[Array, "B S Hk D"],
+    k: Float[Array, "B S Hk D"] | Float[Array, "pool 64 Hk D"],
+    v: Float[Array, "B S Hk D"] | Float[Array, "pool 64 Hk D"],
     offsets: Int32[Array, " B"],
+    pages: Int32[Array, "B pages"] | None = None,
     *,
     scale: float,
     window: int | None,
-    tuning: Tuning | None = None,
 ) -> Float[Array, "B T H D"]:
     """Query t sits at key `offsets + t`. D is a multiple of 64."""
     (batch, length, heads, size), key_heads = q.shape, k.shape[2]
-    group, tuning = heads // key_heads, tuning or tuning_for(q, k)
+    k, v = (x.reshape(len(x), -1, key_heads * size) for x in (k, v))
+    k, v = (pad_last(x, _KEYS if x.shape[1] < _KEYS else _TMA_ROWS, 1) for x in (k, v))
+    slots, group = k.shape[1] * (1 if pages is None else pages.shape[1]), heads // key_heads
+    work, tuning = _Work(length, group, slots, scale, window), _tuning(q, key_heads, slots)
     rows = q.reshape(batch, length, key_heads, group, size).swapaxes(1, 2)
     rows = pad_last(rows.reshape(batch, key_heads, -1, size), tuning.queries, 1)
-    k, v = (x.reshape(batch, -1, key_heads * size) for x in (k, v))
-    k, v = (pad_last(x, _KEYS if x.shape[1] < _KEYS else _TMA_ROWS, 1) for x in (k, v))
-    outs, logsumexps = _in_splits(rows, k, v, offsets, length, group, scale, window, tuning)
+    outs, logsumexps = _in_splits(rows, k, v, offsets, pages, work, tuning)
     out = outs[0] if tuning.splits == 1 else _merged(outs, logsumexps)
     out = out.swapaxes(-1, -2).reshape(rows.shape)[:, :, : length * group]
     out = out.reshape(batch, key_heads, length, group, size).swapaxes(1, 2)
     return out.reshape(q.shape).astype(q.dtype)
 
 
+attention = launcher(by_row=4)(_attention)
+over_pages = launcher(by_row=0)(_attention)
+
+
 def _merged(
-    outs: Float[Array, "splits *batch D queries"], logsumexps: Float[Array, "splits *batch queries"]
-) -> Float[Array, "*batch D queries"]:
-    return (outs * jax.nn.softmax(logsumexps, axis=0)[..., None, :]).sum(axis=0)
+    outs: Float[Array, "splits blocks D queries"], logsumexps: Float[Array, "splits blocks queries"]
+) -> Float[Array, "blocks D queries"]:
+    """The splits' results, added in order. XLA would take three kernels."""
+    splits, blocks, size, _ = outs.shape
+
+    def merge_splits_kernel(outs_ref: Ref, logsumexps_ref: Ref, merged_ref: Ref) -> None:
+        block, part = lax.axis_index("block"), pl.ds(lax.axis_index("part") * _KEYS, _KEYS)
+        logs = [load(logsumexps_ref.at[n, block], _WGMMA.reduce(0)) for n in range(splits)]
+        parts = [load(outs_ref.at[n, block, part], _WGMMA) for n in range(splits)]
+        best, shape = functools.reduce(jnp.maximum, logs), parts[0].shape
+        shares = [jnp.exp(log - best) for log in logs]
+        terms = (x * along(1, share, shape, _WGMMA) for x, share in zip(parts, shares, strict=True))
+        scale = along(1, 1 / functools.reduce(jnp.add, shares), shape, _WGMMA)
+        store(merged_ref.at[block, part], functools.reduce(jnp.add, terms) * scale)
+
+    return plgpu.kernel(
+        merge_splits_kernel,
+        out_type=jax.ShapeDtypeStruct(outs.shape[1:], outs.dtype),
+        grid=(blocks, size // _KEYS),
+        grid_names=("block", "part"),
+        compiler_params=options(),
+    )(outs, logsumexps)
 
 
 def _in_splits(
@@ -81,17 +122,17 @@ def _in_splits(
     k: Float[Array, "B S Hk*D"],
     v: Float[Array, "B S Hk*D"],
     offsets: Int32[Array, " B"],
-    length: int,
-    group: int,
-    scale: float,
-    window: int | None,
+    pages: Int32[Array, "B pages"] | None,
+    work: _Work,
     tuning: Tuning,
-) -> tuple[Float[Array, "splits B Hk tiles D queries"], Float[Array, "splits B Hk tiles queries"]]:
-    (batch, key_heads, _, size), slots = q.shape, k.shape[1]
-    queries, splits, stages = tuning
+) -> tuple[Float[Array, "splits blocks D queries"], Float[Array, "splits blocks queries"]]:
+    batch, key_heads, _, size = q.shape
+    (length, group, slots, scale, window), (queries, splits, stages) = work, tuning
     tiles, shape = q.shape[2] // queries, (_KEYS, queries)
 
-    def attention_kernel(q_ref: Ref, k_ref: Ref, v_ref: Ref, offsets_ref: Ref, *refs: Ref) -> None:
+    def attention_kernel(
+        q_ref: Ref, k_ref: Ref, v_ref: Ref, offsets_ref: Ref, pages_ref: Ref | None, *refs: Ref
+    ) -> None:
         out_ref, logsumexp_ref, q_smem, weights_smem, ring, q_loaded, loaded, consumed = refs
         row, split, tile, head = (lax.axis_index(n) for n in ("batch", "split", "tile", "head"))
         offset, first_query = offsets_ref[row], tile * queries
@@ -110,11 +151,16 @@ def _in_splits(
             return jnp.minimum(groups, (slots - _KEYS) // _TMA_ROWS) * _TMA_ROWS
 
         def fetch(step: Array) -> None:
+            if pages_ref is None:
+                keys = row, pl.ds(first_key(step), _KEYS)
+            else:
+                page = jnp.maximum(pages_ref[row, begin + step], 0)
+                keys = lax.rem(page, jnp.int32(len(k))), pl.ds(0, _KEYS)
             for half, ref in enumerate((k_ref, v_ref)):
                 stage = lax.rem(2 * step + half, jnp.int32(stages))
                 wait = functools.partial(plgpu.barrier_wait, consumed.at[stage])
                 pl.when(2 * step + half >= stages)(wait)
-                source = ref.at[row, pl.ds(first_key(step), _KEYS), pl.ds(head * size, size)]
+                source = ref.at[*keys, pl.ds(head * size, size)]
                 plgpu.copy_gmem_to_smem(source, ring.at[stage], loaded.at[stage])
 
         def times_tile(turn: Array, right: Ref, plus: Array | None = None) -> Array:
@@ -156,14 +202,15 @@ def _in_splits(
             best, masses, out = lax.fori_loop(0, steps, absorb, running)
             mass = jnp.maximum(masses.sum(axis=0), 1.0)  # the best key weighs 1, if there is a key
             out *= along(1, 1.0 / mass, out.shape, _WGMMA)
-            store(out_ref.at[split, row, head, tile], out.astype(out_ref.dtype))
-            store(logsumexp_ref.at[split, row, head, tile], best + jnp.log(mass))
+            block = (row * key_heads + head) * tiles + tile
+            store(out_ref.at[split, block], out.astype(out_ref.dtype))
+            store(logsumexp_ref.at[split, block], best + jnp.log(mass))
 
         @pl.when(lax.axis_index("group") == 1)
         def _() -> None:
             pl.loop(0, steps)(fetch)
 
-    blocks = splits, batch, key_heads, tiles
+    blocks = splits, batch * key_heads * tiles
     return plgpu.kernel(
         attention_kernel,
         out_type=(
@@ -183,7 +230,7 @@ def _in_splits(
         num_threads=2,
         thread_name="group",
         compiler_params=options(),
-    )(q, k, v, offsets)
+    )(q, k, v, offsets, pages)
 
 
 def _div(count: Array, size: int) -> Array:
