@@ -11,19 +11,19 @@ def relative_error(actual, expected):
     return np.linalg.norm(f64(actual) - expected) / np.linalg.norm(expected)
 
 
-def worst_error(actual, expected, axis=-1):
+def worst_error(actual, expected, axis=-1, floor=0.0):
     """The largest relative error of one vector along `axis`: one head of one token, say.
 
     A vector that cancels to almost nothing keeps the rounding errors of its terms. So an error is
     relative to the vector's own norm, or to the root mean square of all norms if that is larger.
-    A NaN gives NaN, which is below no bar.
+    `floor` is the least norm that the whole array counts as having. A NaN gives NaN.
     """
     actual, expected = f64(actual), f64(expected)
     assert actual.shape == expected.shape, (actual.shape, expected.shape)
     if not expected.size:
         return 0.0
     errors, sizes = (np.square(x).sum(axis) for x in (actual - expected, expected))
-    sizes = np.maximum(sizes, max(sizes.mean(), 1e-200))
+    sizes = np.maximum(sizes, max(sizes.mean(), floor**2 / sizes.size, 1e-200))
     return np.sqrt(errors / sizes).max()
 
 

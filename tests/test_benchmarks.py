@@ -15,12 +15,12 @@ from tests.conftest import further
     [
         further(Delta(1, 1)),
         further(DeltaLayer(1)),
-        Grouped(1, (3, 16, 64)),
+        further(Grouped(1, (3, 16, 64))),
         further(Route(3)),
         further(Sample(1, 50)),
         further(Linear("q8_0", 2, 128, 16)),
         further(Linear("affine4", 2, 128, 16)),
-        Grouped(20, (3, 16, 64)),
+        further(Grouped(20, (3, 16, 64))),
     ],
     ids=str,
 )

@@ -12,6 +12,7 @@ import pytest
 from gatework import ops
 from gatework.formats import Quantized, division, schemes
 from gatework.formats.packed import FORMATS
+from tests.ops import combination
 
 MLX = np.load(Path(__file__).parent / "fixtures" / "affine.npz")
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
@@ -24,7 +25,7 @@ def quantize(weight, format, group_size=None):
 
 
 @pytest.mark.parametrize("bits", BITS)
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("group", [combination(32), 64, combination(128)])
 def test_affine_codes_are_those_of_mlx(bits, group):
     # Each width meets each dtype, and so does each group size.
     dtype = DTYPES[(BITS.index(bits) + GROUPS.index(group)) % 3]

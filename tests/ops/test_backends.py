@@ -11,6 +11,7 @@ from gatework.formats.schemes import quantize_array, scheme
 from gatework.ops.explain import explain
 from tests import references
 from tests.conftest import ON_HOPPER, ON_TPU, kernels_runnable
+from tests.ops import combination
 
 
 def spec(*shape, dtype="float32"):
@@ -39,19 +40,21 @@ EXPERTS = [
     ("op", "arrays", "options"),
     [
         (ops.route, [spec(8192, 256)], {"k": 8, "score": "sigmoid", "bias": np.zeros(256)}),
-        (ops.route, [spec(1, 33, dtype="bfloat16")], {"k": 3, "expert_scale": np.ones(33)}),
-        (ops.sample, [spec(64, 248320)], {"uniform": 0.5, "top_k": 50, "top_p": 0.9}),
-        (ops.sample, [spec(1, 49155, dtype="bfloat16")], {"uniform": 0.5}),
+        combination(
+            ops.route, [spec(1, 33, dtype="bfloat16")], {"k": 3, "expert_scale": np.ones(33)}
+        ),
+        combination(ops.sample, [spec(64, 248320)], {"uniform": 0.5, "top_k": 50, "top_p": 0.9}),
+        combination(ops.sample, [spec(1, 49155, dtype="bfloat16")], {"uniform": 0.5}),
         (ops.sample_sorted, [spec(3, 50), spec(3, 50, dtype="int32"), spec(3)], {"top_p": 0.9}),
         (ops.gated_delta, delta(1, 8192), {}),
-        (ops.gated_delta, delta(4, 4096), {}),
-        (ops.gated_delta, delta(2, 99, dtype="float32", key_size=21), {}),
-        (ops.gated_delta_chunks, delta(1, 100, dtype="float16", key_size=24), {}),
-        (ops.gated_delta_chunks, delta(1, 100), {"chunk_size": 16}),
+        combination(ops.gated_delta, delta(4, 4096), {}),
+        combination(ops.gated_delta, delta(2, 99, dtype="float32", key_size=21), {}),
+        combination(ops.gated_delta_chunks, delta(1, 100, dtype="float16", key_size=24), {}),
+        combination(ops.gated_delta_chunks, delta(1, 100), {"chunk_size": 16}),
         (ops.gated_delta_step, [*delta(64), spec(64, 32, 128, 128)], {}),
         (ops.linear, [spec(1, 4096, dtype="bfloat16"), packed("q8_0", 12288, 4096)], {}),
-        (ops.linear, [spec(1, 2048, dtype="bfloat16"), packed("q8_0", 1, 2048)], {}),
-        (ops.linear, [spec(3, 192), packed("affine4", 77, 192)], {}),
+        combination(ops.linear, [spec(1, 2048, dtype="bfloat16"), packed("q8_0", 1, 2048)], {}),
+        combination(ops.linear, [spec(3, 192), packed("affine4", 77, 192)], {}),
         (ops.experts, EXPERTS, {"activation": graphs.swiglu}),
     ],
 )
@@ -74,6 +77,7 @@ def test_the_gradient_of_the_delta_rule_lowers_to_its_own_kernel():
     assert "delta_gradients_kernel" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+@pytest.mark.exhaustive
 def test_kernels_lower_in_64_bit_mode():
     with jax.enable_x64():
         test_kernels_lower_for_cuda(ops.route, [spec(8, 32)], {"k": 2})
@@ -114,6 +118,7 @@ def test_a_named_backend_never_falls_back(name):
         ops.route(np.zeros(4), 1, backend=name)
 
 
+@pytest.mark.exhaustive_if_interpreted
 def test_ops_under_shard_map(backend):
     mesh, rows = jax.make_mesh((1,), ("data",)), PartitionSpec("data")
     arrays = references.delta_inputs(0, 2, 3, 1, 1, 8, 8)

@@ -10,12 +10,16 @@ import pytest
 from gatework import ops
 from tests import references
 from tests.conftest import further, on_hopper
+from tests.ops import combination
 from tests.ops.test_backends import spec
 from tests.ops.test_gated_delta import inputs, random_state
-from tests.references import delta_gradients, f64
+from tests.references import assert_close, delta_gradients, f64, worst_error
 
 BAR = {"float32": 3e-6, "bfloat16": 5e-3, "float16": 1e-3}
 NAMES = "q", "k", "v", "g", "beta", "initial_state"
+# The axes of one head of one token, and how many bars it may be off. A gate's gradient is a single
+# number, so its errors do not average out as those of a vector do.
+ONE_HEAD = {"g": ((), 8), "beta": ((), 8), "initial_state": ((-2, -1), 3)}
 
 
 def cotangents_like(*arrays):
@@ -35,6 +39,8 @@ def assert_matches(backend, arrays, run=whole, floor=0.0, chunk_size=64, **optio
     expected = delta_gradients(arrays, cotangents, **options)
     for name, actual, exact in zip(NAMES, pullback(cotangents), expected, strict=True):
         assert np.linalg.norm(f64(actual) - exact) <= bar * max(np.linalg.norm(exact), floor), name
+        axis, spread = ONE_HEAD.get(name, (-1, 3))
+        assert worst_error(actual, exact, axis, floor) < spread * bar, name
     return results
 
 
@@ -61,17 +67,20 @@ def test_the_reverse_pass_matches_differences(head_order):
 @pytest.mark.parametrize(
     ("dtype", "sizes", "options"),
     [
-        ("float32", (1, 9, 2, 6, 8, 5), {"head_order": "tiled", "chunk_size": 4, "scale": 0.5}),
-        further("bfloat16", (1, 150, 1, 2, 128, 128), {}),
-        further("bfloat16", (2, 70, 2, 4, 24, 40), marks(2, 70) | {"head_order": "tiled"}),
+        further(
+            "float32", (1, 9, 2, 6, 8, 5), {"head_order": "tiled", "chunk_size": 4, "scale": 0.5}
+        ),
+        combination("bfloat16", (1, 150, 1, 2, 128, 128), {}),
+        combination("bfloat16", (2, 70, 2, 4, 24, 40), marks(2, 70) | {"head_order": "tiled"}),
         pytest.param("bfloat16", (2, 600, 4, 8, 128, 128), {"scale": 0.5}, marks=on_hopper),
-        further("float16", (2, 70, 1, 2, 24, 40), marks(2, 70)),
+        combination("float16", (2, 70, 1, 2, 24, 40), marks(2, 70)),
     ],
 )
 def test_random_inputs(backend, dtype, sizes, options):
     assert_matches(backend, [*inputs(dtype, *sizes), random_state(*sizes)], **options)
 
 
+@pytest.mark.exhaustive
 def test_shared_keys_masks_and_segments():
     sizes = (2, 200, 2, 4, 16, 24)
     q, k, v, g, beta = inputs("float32", *sizes)
@@ -80,7 +89,7 @@ def test_shared_keys_masks_and_segments():
     assert_matches("auto", [q[:1], k[:1], v, g, beta, random_state(*sizes)], **options)
 
 
-@pytest.mark.exhaustive_if_interpreted
+@pytest.mark.exhaustive
 def test_shared_keys_and_a_gradient_for_each_example(backend):
     sizes = (2, 5, 1, 2, 16, 24)
     q, k, *rest = inputs("bfloat16", *sizes)
@@ -92,7 +101,7 @@ def test_shared_keys_and_a_gradient_for_each_example(backend):
 
     both = jax.vmap(pulled_back)(tuple(jnp.stack([x, -2 * x]) for x in cotangents))
     for actual, exact in zip(both, delta_gradients(arrays, cotangents), strict=True):
-        assert references.relative_error(actual, np.stack([exact, -2 * exact])) < BAR["bfloat16"]
+        assert_close(actual, np.stack([exact, -2 * exact]), BAR["bfloat16"], axis=(0, -1))
 
 
 def unit(v, g, beta, dtype):
@@ -104,25 +113,25 @@ def unit(v, g, beta, dtype):
     return keys, keys, values, *gates, np.zeros((1, 1, 8, 8), np.float32)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", [further("float32"), combination("bfloat16")])
 def test_strong_decay_and_identical_keys(backend, dtype):
     for g in -30, -np.inf:
         out, _ = assert_matches(backend, unit(np.ones(64), g, 0.5, dtype), scale=1)
-        assert out[0, :, 0, 0].tolist() == [0.5] * 64
+        assert f64(out)[0, :, 0, 0].tolist() == [0.5] * 64
     # Each token erases the last, so g's gradient is 0: a difference of terms as large as v.
     arrays = unit(np.arange(64), 0, 1, dtype)
     out, _ = assert_matches(backend, arrays, floor=64, scale=1)
-    assert out[0, :, 0, 0].tolist() == list(range(64))
+    assert f64(out)[0, :, 0, 0].tolist() == list(range(64))
 
 
-@pytest.mark.parametrize("dtype", ["float32", further("bfloat16")])
+@pytest.mark.parametrize("dtype", [further("float32"), combination("bfloat16")])
 def test_padding_does_not_decay_the_state(backend, dtype):
     arrays = unit([1, 9, 1], [0, -5, 0], 0.5, dtype)
     _, state = assert_matches(backend, arrays, mask=np.array([[1, 0, 1]], bool), scale=1)
     assert state[0, 0, 0, 0] == 0.75
 
 
-@pytest.mark.parametrize("dtype", ["float32", further("bfloat16")])
+@pytest.mark.parametrize("dtype", [further("float32"), combination("bfloat16")])
 def test_a_prefill_continues(backend, dtype):
     def in_halves(*arrays, **options):
         first, state = whole(*(x[:, :2] for x in arrays[:5]), arrays[5], **options)
@@ -130,9 +139,10 @@ def test_a_prefill_continues(backend, dtype):
         return jnp.concatenate([first, second], axis=1), state
 
     out, _ = assert_matches(backend, unit([1] * 4, 0, 0.5, dtype), in_halves, scale=1)
-    assert out[0, :, 0, 0].tolist() == [0.5, 0.75, 0.875, 0.9375]
+    assert f64(out)[0, :, 0, 0].tolist() == [0.5, 0.75, 0.875, 0.9375]
 
 
+@pytest.mark.exhaustive_if_interpreted
 def test_step(backend):
     def step(*arrays, chunk_size, **options):
         out, state = ops.gated_delta_step(*(x[:, 0] for x in arrays[:5]), arrays[5], **options)
@@ -143,7 +153,7 @@ def test_step(backend):
     assert_matches(backend, arrays, step, head_order="tiled")
 
 
-@pytest.mark.exhaustive_if_interpreted
+@pytest.mark.exhaustive
 def test_chunks(backend):
     sizes = (1, 11, 1, 2, 16, 24)
     arrays = [*inputs("float32", *sizes), random_state(*sizes)]
@@ -175,11 +185,12 @@ def states_for_each_token(backend, length, chunk_size=64):
     return program.memory_analysis().temp_size_in_bytes / (length * 128 * 128 * 4)
 
 
-@pytest.mark.exhaustive_if_interpreted
+@pytest.mark.exhaustive
 def test_memory_holds_no_state_for_each_token(backend):
     assert states_for_each_token(backend, 8192) < 1 / 4
 
 
+@pytest.mark.exhaustive
 def test_memory_follows_the_number_of_chunks():
     """Chunks of one token are the recurrence."""
     with jax.default_device(jax.devices("cpu")[0]):  # cuBLAS adds a workspace of a fixed size

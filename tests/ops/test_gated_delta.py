@@ -8,15 +8,16 @@ import pytest
 from gatework import ops
 from tests import references
 from tests.conftest import further, on_hopper
-from tests.references import delta_inputs, relative_error
+from tests.ops import combination
+from tests.references import assert_close, delta_inputs
 
 BAR = {"float32": 2e-6, "bfloat16": 5e-3, "float16": 1e-3}
-both_kernels = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+HEAD = (-2, -1)  # the axes of one head's state
 
 
 def inputs(dtype, *sizes):
     q, k, v, g, beta = delta_inputs(0, *sizes)
-    return [*(jnp.asarray(x, dtype) for x in (q, k, v)), g, beta]
+    return [*(x.astype(jnp.dtype(dtype)) for x in (q, k, v)), g, beta]
 
 
 def random_state(batch, _, __, *shape):
@@ -26,12 +27,14 @@ def random_state(batch, _, __, *shape):
 @pytest.mark.parametrize(
     ("dtype", "sizes", "options"),
     [
-        ("float32", (2, 11, 1, 2, 12, 20), {}),
-        ("float32", (1, 9, 2, 6, 8, 5), {"head_order": "tiled", "chunk_size": 4, "scale": 0.5}),
-        ("bfloat16", (1, 300, 1, 2, 128, 128), {}),
+        combination("float32", (2, 11, 1, 2, 12, 20), {}),
+        further(
+            "float32", (1, 9, 2, 6, 8, 5), {"head_order": "tiled", "chunk_size": 4, "scale": 0.5}
+        ),
+        combination("bfloat16", (1, 300, 1, 2, 128, 128), {}),
         ("bfloat16", (2, 70, 2, 4, 24, 40), {"head_order": "tiled"}),
-        ("float16", (1, 1, 1, 1, 64, 64), {}),
-        further("bfloat16", (1, 5, 1, 8, 8, 260), {}),
+        combination("float16", (1, 1, 1, 1, 64, 64), {}),
+        combination("bfloat16", (1, 5, 1, 8, 8, 260), {}),
         pytest.param("bfloat16", (3, 1100, 16, 32, 128, 128), {}, marks=on_hopper),
         pytest.param("float32", (1, 300, 2, 4, 256, 128), {}, marks=on_hopper),
     ],
@@ -42,27 +45,29 @@ def test_matches_the_recurrence(backend, dtype, sizes, options):
     options["keep_every"] = options.pop("chunk_size", 64)
     expected = references.gated_delta(*arrays, **options)
     assert (out.dtype, state.dtype) == (dtype, jnp.float32)
-    assert relative_error(out, expected[0]) < BAR[dtype]
-    assert relative_error(state, expected[1]) < BAR[dtype]
+    assert_close(out, expected[0], BAR[dtype])
+    assert_close(state, expected[1], BAR[dtype], axis=HEAD)
 
 
-@pytest.mark.parametrize(("dtype", "length", "size"), [("float32", 11, 4), ("bfloat16", 130, 64)])
+@pytest.mark.parametrize(
+    ("dtype", "length", "size"), [further("float32", 11, 4), combination("bfloat16", 130, 64)]
+)
 def test_chunks_show_states_and_new_values(backend, dtype, length, size):
     sizes = (1, length, 1, 2, 16, 24)
     arrays, start = inputs(dtype, *sizes), random_state(*sizes)
     actual = ops.gated_delta_chunks(*arrays, initial_state=start, chunk_size=size, backend=backend)
     _, state, states, new_values = references.gated_delta(*arrays, start, keep_every=size)
-    for result, expected in zip(actual, (states, new_values, state), strict=True):
-        assert result.shape == expected.shape
-        assert relative_error(result, expected) < BAR[dtype]
+    assert_close(actual[0], states, BAR[dtype], axis=HEAD)
+    assert_close(actual[1], new_values, BAR[dtype])
+    assert_close(actual[2], state, BAR[dtype], axis=HEAD)
 
 
 @pytest.mark.parametrize(
     ("dtype", "sizes", "head_order"),
     [
         ("float32", (3, 1, 2, 6, 5, 33), "tiled"),
-        ("bfloat16", (1, 1, 1, 2, 128, 128), "grouped"),
-        further("float16", (1, 1, 1, 2, 8, 130), "grouped"),
+        further("bfloat16", (1, 1, 1, 2, 128, 128), "grouped"),
+        combination("float16", (1, 1, 1, 2, 8, 130), "grouped"),
         pytest.param("bfloat16", (9, 1, 16, 32, 128, 128), "grouped", marks=on_hopper),
     ],
 )
@@ -71,11 +76,13 @@ def test_step(backend, dtype, sizes, head_order):
     token = [x[:, 0] for x in arrays]
     out, state = ops.gated_delta_step(*token, start, head_order=head_order, backend=backend)
     expected = references.gated_delta(*arrays, start, head_order=head_order)
-    assert relative_error(out, expected[0][:, 0]) < BAR[dtype]
-    assert relative_error(state, expected[1]) < BAR["float32"]
+    assert_close(out, expected[0][:, 0], BAR[dtype])
+    assert_close(state, expected[1], BAR["float32"], axis=HEAD)
 
 
-@pytest.mark.parametrize(("dtype", "length"), [("float32", 12), ("bfloat16", 100)])
+@pytest.mark.parametrize(
+    ("dtype", "length"), [further("float32", 12), combination("bfloat16", 100)]
+)
 def test_masks_and_segments(backend, dtype, length):
     sizes, rng = (2, length, 1, 1, 16, 16), np.random.default_rng(2)
     q, k, v, g, beta = inputs(dtype, *sizes)
@@ -86,27 +93,29 @@ def test_masks_and_segments(backend, dtype, length):
     options = {"initial_state": random_state(*sizes), "mask": mask, "segment_ids": segments}
     out, state = ops.gated_delta(*arrays, backend=backend, **options)
     expected = references.gated_delta(*arrays, **options)
-    assert not out[~mask].any()
-    assert relative_error(out, expected[0]) < BAR[dtype]
-    assert relative_error(state, expected[1]) < BAR[dtype]
+    assert not np.asarray(out)[~mask].any()
+    assert_close(out, expected[0], BAR[dtype])
+    assert_close(state, expected[1], BAR[dtype], axis=HEAD)
 
 
-@both_kernels
+@pytest.mark.parametrize("dtype", [further("float32"), combination("bfloat16")])
 def test_shared_keys_and_vmap(backend, dtype):
     q, k, v, g, beta = inputs(dtype, 2, 5, 1, 1, 8, 8)
     expected = references.gated_delta(q[:1], k[:1], v, g, beta)[0]
     shared = ops.gated_delta(q[:1], k[:1], v, g, beta, backend=backend)[0]
-    mapped = jax.vmap(functools.partial(ops.gated_delta, q[0], k[0], backend=backend))(v, g, beta)[
-        0
-    ]
-    assert max(relative_error(shared, expected), relative_error(mapped, expected)) < BAR[dtype]
+    mapped, _ = jax.vmap(functools.partial(ops.gated_delta, q[0], k[0], backend=backend))(
+        v, g, beta
+    )
+    assert_close(shared, expected, BAR[dtype])
+    assert_close(mapped, expected, BAR[dtype])
 
 
+@pytest.mark.exhaustive_if_interpreted
 def test_a_small_decay_after_large_ones_keeps_its_digits(backend):
     q, k, v, g, beta = inputs("float32", 1, 40, 1, 1, 8, 8)
     g[:, :30] = -100
     out, _ = ops.gated_delta(q, k, v, g, beta, backend=backend)
-    assert relative_error(out, references.gated_delta(q, k, v, g, beta)[0]) < BAR["float32"]
+    assert_close(out, references.gated_delta(q, k, v, g, beta)[0], BAR["float32"])
 
 
 def test_no_tokens_leave_the_state():

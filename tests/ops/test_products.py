@@ -13,7 +13,8 @@ from gatework.ops.experts import run_experts
 from gatework.pallas_kernels.gpu.hardware import interpreting
 from tests import references
 from tests.conftest import further, on_hopper
-from tests.references import f64, relative_error
+from tests.ops import combination
+from tests.references import assert_close, f64
 
 BAR = {"float32": 1e-6, "bfloat16": 6e-3, "float16": 1e-3}
 swiglu = functools.partial(graphs.swiglu, rounding="once")
@@ -53,11 +54,11 @@ def quantized(weight, format, group_size=None):
     ("format", "group", "dtype", "batch"),
     [
         ("q8_0", 32, "bfloat16", (1,)),
-        further("q8_0", 32, "float32", (2, 9)),
-        ("affine8", 64, "float16", (3,)),
-        further("affine8", 128, "float32", ()),
+        combination("q8_0", 32, "float32", (2, 9)),
+        further("affine8", 64, "float16", (3,)),
+        combination("affine8", 128, "float32", ()),
         ("affine4", 64, "bfloat16", (70,)),
-        further("affine4", 32, "float32", (1, 1)),
+        combination("affine4", 32, "float32", (1, 1)),
     ],
 )
 def test_quantized_linear(backend, format, group, dtype, batch):
@@ -66,13 +67,13 @@ def test_quantized_linear(backend, format, group, dtype, batch):
     weight = quantized(jnp.asarray(rng.standard_normal((77, 5 * group)), "bfloat16"), format, group)
     out = ops.linear(x, weight, backend=backend)
     assert out.dtype == dtype
-    assert relative_error(out, f64(x) @ f64(weight.dequantize()).T) < BAR[dtype]
+    assert_close(out, f64(x) @ f64(weight.dequantize()).T, BAR[dtype])
 
 
 @pytest.mark.parametrize(
     ("format", "rows", "outputs", "width"),
     [
-        ("q8_0", 2, 640, 2144),
+        further("q8_0", 2, 640, 2144),
         pytest.param("affine4", 520, 130, 1024, marks=pytest.mark.exhaustive),
     ],
 )
@@ -89,12 +90,12 @@ def test_quantized_linear_over_several_blocks(backend, format, rows, outputs, wi
 @pytest.mark.parametrize(
     ("format", "rows", "outputs", "width"),
     [
-        further("q8_0", 1, 9, 4096),
+        combination("q8_0", 1, 9, 4096),
         further("affine4", 1, 40, 2112),
-        further("affine8", 1, 1, 64),
-        further("q8_0", 1, 1, 2048),
-        further("q8_0", 16, 8, 1312),
-        further("affine4", 300, 8, 192),
+        combination("affine8", 1, 1, 64),
+        combination("q8_0", 1, 1, 2048),
+        combination("q8_0", 16, 8, 1312),
+        combination("affine4", 300, 8, 192),
         *(
             pytest.param(format, rows, *sizes, marks=on_hopper)
             for format, sizes in (("q8_0", (2816, 704)), ("affine4", (1027, 12288)))
@@ -107,14 +108,14 @@ def test_every_way_of_cutting_up_a_product(backend, format, rows, outputs, width
     x, weight = (jnp.asarray(rng.standard_normal((n, width)), "bfloat16") for n in (rows, outputs))
     weight = quantized(weight, format)
     out = ops.linear(x, weight, backend=backend)
-    assert relative_error(out, f64(x) @ f64(weight.dequantize()).T) < BAR["bfloat16"]
+    assert_close(out, f64(x) @ f64(weight.dequantize()).T, BAR["bfloat16"])
 
 
 @pytest.mark.parametrize(
     ("group", "outputs", "width"),
     [
         further(64, 32, 4096),
-        further(32, 9, 96),
+        combination(32, 9, 96),
         pytest.param(64, 8192, 4096, marks=on_hopper),
         pytest.param(128, 8199, 1408, marks=on_hopper),
     ],
@@ -125,7 +126,7 @@ def test_one_row_rounds_no_weight(backend, group, outputs, width):
     weight = quantized(weight, "affine4", group)
     out = ops.linear(x, weight, out_dtype="float32", backend=backend)
     bar = BAR["bfloat16"] if backend == "tpu" else 1e-4
-    assert relative_error(out, f64(x) @ f64(weight.dequantize()).T) < bar
+    assert_close(out, f64(x) @ f64(weight.dequantize()).T, bar)
 
 
 @pytest.mark.parametrize(("bits", "rows"), [(2, 1), (3, 4), (5, 1), (6, 0)])
@@ -136,7 +137,7 @@ def test_widths_that_have_no_kernel(bits, rows):
     np.testing.assert_allclose(ops.linear(x, weight), x @ f64(weight.dequantize()).T, atol=2e-5)
 
 
-@pytest.mark.parametrize(("rows", "outputs"), [further(1, 32), (50, 96)])
+@pytest.mark.parametrize(("rows", "outputs"), [further(1, 32), further(50, 96)])
 def test_partial_tiles_of_q8_0(backend, rows, outputs):
     weight = quantized(jnp.ones((outputs, 544)), "q8_0")
     out = ops.linear(jnp.ones((rows, 544)), weight, backend=backend)
@@ -153,6 +154,7 @@ def test_each_weight_is_rounded_once(backend, format, dtype):
     np.testing.assert_array_equal(out.T, np.asarray(weight.dequantize()).astype(dtype))
 
 
+@pytest.mark.exhaustive_if_interpreted
 def test_quantized_linear_under_vmap_and_grad(backend):
     rng = np.random.default_rng(0)
     x, weight = (rng.standard_normal((rows, 64), np.float32) for rows in (3, 5))
@@ -178,7 +180,7 @@ def test_float32_sums_do_not_drift_in_a_wide_product(backend):
     x, weight = (1 + rng.random((rows, 8192), np.float32) for rows in (5, 64))
     weight = quantized(weight, "q8_0")
     exact = x @ f64(weight.dequantize()).T
-    assert relative_error(ops.linear(x, weight, backend=backend), exact) < BAR["float32"]
+    assert_close(ops.linear(x, weight, backend=backend), exact, BAR["float32"])
 
 
 def test_float32_is_not_tf32():
@@ -215,26 +217,26 @@ def expert_inputs(tokens, count, dtype="float32", k=2, width=24, inner=10):
     ("tokens", "count", "dtype"),
     [
         further((), 8, "float32"),
-        further((2,), 16, "bfloat16"),
+        combination((2,), 16, "bfloat16"),
         further((3, 37), 7, "float32"),
         ((5,), 16, "bfloat16"),
-        further((40,), 64, "float16"),
-        further((700,), 3, "bfloat16"),
+        combination((40,), 64, "float16"),
+        combination((700,), 3, "bfloat16"),
     ],
 )
 def test_experts(backend, tokens, count, dtype):
     x, routing, gate_up, down = expert_inputs(tokens, count, dtype)
     out = ops.experts(x, routing, gate_up, down, activation=swiglu, backend=backend)
     assert out.dtype == dtype
-    assert relative_error(out, references.experts(x, *routing, gate_up, down)) < BAR[dtype]
+    assert_close(out, references.experts(x, *routing, gate_up, down), BAR[dtype])
 
 
 @pytest.mark.parametrize(
     ("tokens", "format", "dtype"),
     [
         further((2,), "q8_0", "float32"),
-        further((1,), "affine4", "float16"),
-        ((41,), "affine4", "bfloat16"),
+        combination((1,), "affine4", "float16"),
+        further((41,), "affine4", "bfloat16"),
     ],
 )
 def test_quantized_experts(backend, tokens, format, dtype):
@@ -242,10 +244,10 @@ def test_quantized_experts(backend, tokens, format, dtype):
     weights = [quantized(weight, format, 32) for weight in weights]
     out = ops.experts(x, routing, *weights, activation=swiglu, backend=backend)
     exact = references.experts(x, *routing, *(weight.dequantize() for weight in weights))
-    assert relative_error(out, exact) < BAR[dtype]
+    assert_close(out, exact, BAR[dtype])
 
 
-@pytest.mark.parametrize("gathered_bytes", [1, 7000, 2**28])
+@pytest.mark.parametrize("gathered_bytes", [combination(1), 7000, combination(2**28)])
 def test_experts_as_an_accelerator_runs_them(monkeypatch, gathered_bytes):
     monkeypatch.setattr(sys.modules[ops.experts.__module__], "_GATHERED_BYTES", gathered_bytes)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
@@ -254,7 +256,7 @@ def test_experts_as_an_accelerator_runs_them(monkeypatch, gathered_bytes):
     out = ops.experts(
         x, routing, gate_up, down, activation=functools.partial(swiglu), backend="xla"
     )
-    assert relative_error(out, references.experts(x, *routing, gate_up, down)) < BAR["float32"]
+    assert_close(out, references.experts(x, *routing, gate_up, down), BAR["float32"])
 
 
 @pytest.mark.exhaustive_if_interpreted
@@ -274,7 +276,7 @@ def test_experts_under_vmap_and_grad(backend):
     references.assert_gradients(jax.jit(jax.grad(loss, range(4)))(*arrays), exact, arrays)
 
 
-@pytest.mark.parametrize(("tokens", "format"), [(1, "q8_0"), further(9, None)])
+@pytest.mark.parametrize(("tokens", "format"), [combination(1, "q8_0"), further(9, None)])
 def test_shards_of_the_experts_add_up(backend, tokens, format):
     """Under shard_map's own checks. The first device's experts get no token."""
     x, (indices, weights), *dense = expert_inputs((tokens,), 4, width=32, inner=32)
@@ -293,7 +295,7 @@ def test_shards_of_the_experts_add_up(backend, tokens, format):
         return (references.experts(x, indices, weights, *dense) ** 2).sum()
 
     gradient, out = with_split_weights(loss, x, *matrices)
-    assert relative_error(out, references.experts(x, indices, weights, *dense)) < BAR["float32"]
+    assert_close(out, references.experts(x, indices, weights, *dense), BAR["float32"])
     references.assert_gradients([gradient], exact, [x])
 
 
@@ -308,7 +310,7 @@ def with_split_weights(loss, x, *weights):
     return jax.jit(jax.grad(mapped, has_aux=True))(x, *weights)
 
 
-@pytest.mark.parametrize("rows", [1, further(3)])
+@pytest.mark.parametrize("rows", [further(1), combination(3)])
 def test_quantized_linear_under_shard_map(backend, rows):
     rng = np.random.default_rng(0)
     x, weight = (rng.standard_normal((size, 64), np.float32) for size in (rows, 6))
@@ -320,10 +322,10 @@ def test_quantized_linear_under_shard_map(backend, rows):
     gradient, total = with_split_weights(loss, x, weight)
     dense = f64(weight.dequantize())
     assert total == pytest.approx(((x @ dense.T) ** 2).sum(), rel=1e-5)
-    assert relative_error(gradient, 2 * x @ dense.T @ dense) < BAR["float32"]
+    assert_close(gradient, 2 * x @ dense.T @ dense, BAR["float32"])
 
 
-@pytest.mark.parametrize(("tokens", "present"), [further(1, 1), further(9, 9), further(9, 0)])
+@pytest.mark.parametrize(("tokens", "present"), [further(1, 1), combination(9, 9), further(9, 0)])
 def test_absent_pairs_add_nothing(backend, tokens, present):
     x, (indices, weights), *matrices = expert_inputs((tokens,), 8)
     here = (np.arange(tokens)[:, None] < present) & [True, False]
@@ -389,4 +391,4 @@ def test_errors_name_the_cause():
 @pytest.mark.parametrize("width", [512, 520, 523])
 def test_one_wide_row(width):
     x, weight = np.split(np.random.default_rng(0).standard_normal((4, width), np.float32), [1])
-    assert references.relative_error(ops.linear(x, weight), f64(x) @ f64(weight).T) < 1e-6
+    assert_close(ops.linear(x, weight), f64(x) @ f64(weight).T, 1e-6)

@@ -8,17 +8,18 @@ import pytest
 from gatework import ops
 from tests import references
 from tests.conftest import ON_HOPPER, further
+from tests.ops import combination
 
 
 @pytest.mark.parametrize(
     ("shape", "k", "dtype", "score", "extras"),
     [
-        ((8,), 8, "float32", "softmax", {}),
-        ((3, 33), 5, "bfloat16", "softmax", {"normalize": False, "scale": 2.5}),
+        further((8,), 8, "float32", "softmax", {}),
+        further((3, 33), 5, "bfloat16", "softmax", {"normalize": False, "scale": 2.5}),
         ((2, 4, 256), 8, "float32", "sigmoid", {"bias": True, "eps": 1e-6}),
-        ((4, 512), 16, "float16", "sigmoid", {"expert_scale": True}),
-        ((5, 64), 1, "float32", "softmax", {"bias": True, "expert_scale": True}),
-        ((4099 if ON_HOPPER else 4, 96), 3, "bfloat16", "sigmoid", {}),
+        combination((4, 512), 16, "float16", "sigmoid", {"expert_scale": True}),
+        combination((5, 64), 1, "float32", "softmax", {"bias": True, "expert_scale": True}),
+        further((4099 if ON_HOPPER else 4, 96), 3, "bfloat16", "sigmoid", {}),
         further((259, 8), 2, "float32", "softmax", {}),
     ],
 )
@@ -34,7 +35,7 @@ def test_matches_float64(backend, shape, k, dtype, score, extras):
     np.testing.assert_allclose(weights, expected[1], rtol=1e-5)
 
 
-@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("score", ["softmax", further("sigmoid")])
 def test_order_of_ties_nan_and_infinities(backend, score):
     nan, inf = np.nan, np.inf
     logits = np.array(
@@ -48,19 +49,21 @@ def test_order_of_ties_nan_and_infinities(backend, score):
         ],
         np.float32,
     )
-    indices, weights = ops.route(logits, 4, score=score, backend=backend)
+    indices, weights = jax.device_get(ops.route(logits, 4, score=score, backend=backend))
     expected = [[0, 1, 2, 3], [2, 1, 4, 0], [0, 1, 2, 3], [0, 2, 1, 3], [1, 2, 3, 0], [4, 3, 2, 1]]
     np.testing.assert_array_equal(indices, expected)
     assert np.isnan(weights[0]).all() and np.isfinite(weights[2:]).all()
     np.testing.assert_allclose(weights[5], references.route(logits[5], 4, score)[1], rtol=1e-5)
 
 
+@pytest.mark.exhaustive_if_interpreted
 def test_bias_stays_float32(backend):
     bias = np.array([7, 7.004, 7.008, 7.012], np.float32)
     routing = ops.route(jnp.zeros(4, jnp.bfloat16), 2, score="sigmoid", bias=bias, backend=backend)
     assert routing.indices.tolist() == [3, 2]
 
 
+@pytest.mark.exhaustive_if_interpreted
 def test_bias_chooses_but_does_not_weigh(backend):
     logits, bias = jnp.array([4.0, 2, 0, -2]), jnp.array([0, 0.2, 0.4, 0])
     indices, weights = ops.route(logits, 2, score="sigmoid", bias=bias, backend=backend)
@@ -68,11 +71,13 @@ def test_bias_chooses_but_does_not_weigh(backend):
     np.testing.assert_allclose(weights, [0.4728, 0.5272], atol=1e-4)
 
 
+@pytest.mark.exhaustive_if_interpreted
 def test_tiny_sum_is_floored(backend):
     weights = ops.route(jnp.array([-20.0, -500]), 2, score="sigmoid", backend=backend).weights
     np.testing.assert_allclose(weights, np.exp([-20, -80]) * 2**14, rtol=1e-5)
 
 
+@pytest.mark.exhaustive_if_interpreted
 def test_vmap_and_gradient(backend):
     logits, gains = np.random.default_rng(1).standard_normal((2, 2, 6)).astype(np.float32)
 

@@ -1,16 +1,13 @@
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from gatework.ops.row_sums import multiply_and_sum
+from tests.ops import combination
 from tests.ops.test_backends import spec
 from tests.ops.test_products import quantized
-from tests.references import f64, relative_error
-
-further = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
+from tests.references import assert_close, f64
 
 
 @pytest.mark.parametrize("experts", [None, np.array([2, 0, 2, 1])])
@@ -19,11 +16,11 @@ further = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
     [
         ("bfloat16", 16, 36),
         ("q8_0", 32, 18),
-        further("bfloat16", 16, 29),
-        further("float16", 16, 1),
-        further("float32", 16, 11),
-        further("q8_0", 32, 29),
-        *(further(f"affine{bits}", group, 6) for bits in (4, 8) for group in (32, 64, 128)),
+        combination("bfloat16", 16, 29),
+        combination("float16", 16, 1),
+        combination("float32", 16, 11),
+        combination("q8_0", 32, 29),
+        *(combination(f"affine{bits}", group, 6) for bits in (4, 8) for group in (32, 64, 128)),
     ],
 )
 def test_any_number_of_runs(format, group, runs, experts):
@@ -35,7 +32,7 @@ def test_any_number_of_runs(format, group, runs, experts):
     else:
         exact = f64((weight := quantized(weight, format, group)).dequantize())
     expected = (f64(x)[:, None] * (exact if experts is None else exact[experts])).sum(axis=-1)
-    assert relative_error(jax.jit(multiply_and_sum)(x, weight, experts), expected) < 1e-6
+    assert_close(jax.jit(multiply_and_sum)(x, weight, experts), expected, 1e-6)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU drops such a cast")
@@ -44,7 +41,7 @@ def test_a_row_that_was_cast_down_stays_rounded():
     assert jax.jit(lambda x: multiply_and_sum(x.astype("bfloat16"), weight))(x) == 32
 
 
-@pytest.mark.parametrize("format", ["bfloat16", "q8_0", further("affine4")])
+@pytest.mark.parametrize("format", ["bfloat16", "q8_0", combination("affine4")])
 def test_chosen_experts_are_not_copied(format):
     weight = jnp.zeros((8, 512, 1024), "bfloat16")
     if format != "bfloat16":

@@ -5,6 +5,7 @@ import pytest
 
 from gatework import ops
 from tests.conftest import further, on_hopper
+from tests.ops import combination
 from tests.references import allowed_tokens
 
 inf, nan = np.inf, np.nan
@@ -17,15 +18,24 @@ def assert_follows_rule(tokens, logits, top_k=0, **per_row):
         assert token in allowed_tokens(logits[row], top_k=top_k, **settings), (row, settings)
 
 
+def drawn(backend, logits, **settings):
+    """Pads the logits to one shape, so that several tests share one program."""
+    rows, vocabulary = logits.shape
+    logits = np.pad(logits, ((0, 4 - rows), (0, 6 - vocabulary)), constant_values=-inf)
+    settings = {"temperature": 1, "top_p": 1, "min_p": 0} | settings
+    per_row = {name: np.resize(np.float32(value), 4) for name, value in settings.items()}
+    return ops.sample(logits, backend=backend, **per_row).tolist()[:rows]
+
+
 @pytest.mark.parametrize(
     ("rows", "vocabulary", "dtype", "top_k"),
     [
-        (2, 1, "float32", 0),
-        (6, 1001, "float32", 0),
-        (6, 300, "bfloat16", 40),
-        (2, 8200, "float16", 0),
-        (3, 4000, "bfloat16", 7),
-        further(11, 40, "bfloat16", 0),
+        further(2, 1, "float32", 0),
+        further(6, 1001, "float32", 0),
+        further(6, 300, "bfloat16", 40),
+        combination(2, 8200, "float16", 0),
+        further(3, 4000, "bfloat16", 7),
+        combination(11, 40, "bfloat16", 0),
         pytest.param(64, 248320, "bfloat16", 50, marks=on_hopper),
         pytest.param(64, 49155, "float32", 1, marks=on_hopper),
         pytest.param(64, 248320, "float32", 0, marks=on_hopper),
@@ -53,6 +63,7 @@ def test_mass_is_summed_accurately_over_a_large_vocabulary():
     assert_follows_rule(ops.sample(logits, **per_row), logits, **per_row)
 
 
+@pytest.mark.exhaustive_if_interpreted
 def test_ties_are_in_order_of_position(backend):
     logits = np.tile(np.float32([-0.0, -inf, 0, 0, nan, -0.0, 0, 0]), (6, 1))
     uniform, top_p = np.float32([0, 0.25, 0.26, 1, 1, 0.6]), np.float32([1, 1, 1, 1, 0.5, 0.6])
@@ -73,7 +84,7 @@ def test_ties_are_in_order_of_position_across_a_large_vocabulary(backend):
 def test_the_last_draw_stays_inside_each_cut(backend):
     logits = np.tile(np.float32([-1e30, 2, 1e-9, 0, -3, -inf]), (4, 1))
     cuts = {"top_p": np.float32([1, 0.8, 1, 1]), "min_p": np.float32([0, 0, 0.1, 1])}
-    assert ops.sample(logits, uniform=1.0, backend=backend, **cuts).tolist() == [4, 2, 3, 1]
+    assert drawn(backend, logits, uniform=1.0, **cuts) == [4, 2, 3, 1]
 
 
 def test_the_draw_spans_the_whole_of_the_last_token(backend):
@@ -82,21 +93,23 @@ def test_the_draw_spans_the_whole_of_the_last_token(backend):
         np.tile(np.log(np.float32([2, 4, 1, 3])), (3, 1)),
         np.float32([0.4, 0.5, 0.85]),
     )
-    assert ops.sample(logits, uniform=uniform, top_p=0.75, backend=backend).tolist() == [1, 3, 0]
+    assert drawn(backend, logits, uniform=uniform, top_p=0.75) == [1, 3, 0]
 
 
+@pytest.mark.exhaustive_if_interpreted
 def test_tiny_top_p_keeps_the_best(backend):
     logits = jnp.array([0, 3, 1], jnp.bfloat16)
     assert ops.sample(logits, uniform=0.99, top_p=1e-8, backend=backend) == 1
 
 
-@pytest.mark.parametrize("temperature", [0.0, 1.0])
+@pytest.mark.parametrize("temperature", [further(0.0), further(1.0)])
 def test_rows_with_infinities_and_nan(backend, temperature):
     logits = np.float32([[-inf] * 4, [nan] * 4, [-inf, 0, -inf, -inf], [nan, 9, inf, inf]])
     tokens = ops.sample(logits, uniform=0.9, temperature=temperature, backend=backend)
     assert tokens.tolist() == [-1, -1, 1, 2]
 
 
+@pytest.mark.exhaustive_if_interpreted
 def test_tiny_temperatures(backend):
     logits = jnp.array([[3, 11, -inf]] * 3, jnp.float16)
     temperature = np.float32([0, 1e-5, 1e-38])
@@ -106,6 +119,7 @@ def test_tiny_temperatures(backend):
     )
 
 
+@pytest.mark.exhaustive_if_interpreted
 def test_sorted_candidates(backend):
     rng = np.random.default_rng(2)
     values = -np.sort(rng.standard_normal((5, 37), np.float32))
@@ -120,6 +134,7 @@ def test_sorted_candidates(backend):
     assert tokens[4] == -1
 
 
+@pytest.mark.exhaustive_if_interpreted
 def test_keys_under_vmap_and_traced_settings(backend):
     logits = np.tile(np.linspace(0, 1, 200, dtype=np.float32), (4, 1))
     keys = jax.vmap(jax.random.key)(jnp.array([7, 8, 7, 7]))

@@ -43,10 +43,9 @@ class Draw:
         weight = jax.jit(quantized, static_argnums=(1, 2))(dense, format, 32)
         return weight, jax.jit(type(weight).dequantize)(weight)
 
-    def assert_close(self, actual, expected, dtype=None):
+    def assert_close(self, actual, expected, dtype=None, axis=-1):
         assert (actual.shape, actual.dtype) == (expected.shape, dtype or self.dtype)
-        error = np.linalg.norm(f64(actual) - expected)
-        assert error <= BAR[self.dtype] * np.linalg.norm(expected)
+        references.assert_close(actual, expected, BAR[self.dtype], axis)
 
 
 # Each case gives a call, its arrays, and a check of its result.
@@ -114,7 +113,7 @@ def gated_delta(draw, step=False):
         out, state, _, _ = references.gated_delta(*flat, start, head_order=order, keep_every=999)
         out, state = shaped(out, state=state)
         draw.assert_close(results[0], out)
-        draw.assert_close(results[1], state, "float32")
+        draw.assert_close(results[1], state, "float32", axis=(-2, -1))
 
     return call, shaped(*flat, state=start), check
 
@@ -173,7 +172,7 @@ def seeds(backend, quick, count):
 
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize(
-    ("backend_name", "seed"), [*seeds("xla", 2, 5), *seeds("gpu", 0, 1), *seeds("tpu", 0, 1)]
+    ("backend_name", "seed"), [*seeds("xla", 1, 5), *seeds("gpu", 0, 1), *seeds("tpu", 0, 1)]
 )
 def test_any_shape_matches_float64(op, backend_name, seed):
     assert_correct(backend_name, *case(op, seed))
