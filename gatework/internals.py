@@ -1,7 +1,7 @@
 """Every private name of JAX that gatework uses. It uses none of Flax.
 
-Each is looked up when it is called, so one that JAX changes breaks only the kernels that need it.
-Plain JAX forms need none.
+Each is looked up when it is called, so one that JAX changes breaks only what needs it.
+The ops' plain forms need none.
 """
 
 from collections.abc import Sequence
@@ -49,3 +49,17 @@ def from_registers(registers: np.ndarray, layout: Any) -> Any:
     from jax.experimental.mosaic import gpu as mgpu
 
     return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+
+def use_compilation_store(store: Any) -> None:
+    """Keeps JAX's compilation cache in `store`, which has `get`, `put` and a `_path`."""
+    from jax._src import compilation_cache
+
+    compilation_cache._cache = store
+
+
+def decompress_executable(entry: bytes) -> bytes:
+    """Opens an entry of the compilation cache. It raises if the entry is damaged."""
+    from jax._src import compilation_cache
+
+    return compilation_cache.decompress_executable(entry)

@@ -85,6 +85,24 @@ def test_from_registers():
         assert (again.shape, again.layout, again.is_signed) == ((64, 8), mgpu.WGMMA_LAYOUT, None)
 
 
+def test_use_compilation_store(monkeypatch):
+    from jax._src import compilation_cache
+
+    monkeypatch.setattr(compilation_cache, "_cache", None)  # and put back afterwards
+    monkeypatch.setattr(compilation_cache, "_cache_initialized", True)
+    internals.use_compilation_store(store := object())
+    assert compilation_cache._get_cache(jax.devices()[0].client) is store
+
+
+def test_decompress_executable():
+    from jax._src.compilation_cache import compress_executable
+
+    entry = compress_executable(program := bytes(range(256)))
+    assert internals.decompress_executable(entry) == program
+    with pytest.raises(Exception, match=r"(?i)decompress|truncated|ended"):
+        internals.decompress_executable(entry[:-20])
+
+
 @pytest.mark.exhaustive
 def test_a_cpu_needs_no_kernel_and_no_private_name():
     script = """

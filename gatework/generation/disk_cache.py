@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from gatework import atomic
+from gatework import atomic, internals
 
 _MOST_BYTES = 2 * 2**30
 
@@ -17,8 +17,6 @@ _MOST_BYTES = 2 * 2**30
 @functools.cache
 def enable() -> None:
     """Points JAX's compilation cache at our folder, unless the user has set it up or off."""
-    from jax._src import compilation_cache as internals  # JAX has no public way to set a store
-
     settings = jax.config.values
     if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return
@@ -29,7 +27,7 @@ def enable() -> None:
     compilation_cache.set_cache_dir(str(folder))
     compilation_cache.reset_cache()  # JAX has already noted, at its first compile, that it had none
     most_bytes = jax.config.values["jax_compilation_cache_max_size"]
-    internals._cache = _Store(folder, most_bytes, internals.decompress_executable)  # type: ignore[assignment]
+    internals.use_compilation_store(_Store(folder, most_bytes, internals.decompress_executable))
 
 
 class _Store:

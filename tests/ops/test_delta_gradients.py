@@ -131,7 +131,8 @@ def test_padding_does_not_decay_the_state(backend, dtype):
     assert state[0, 0, 0, 0] == 0.75
 
 
-@pytest.mark.parametrize("dtype", [further("float32"), combination("bfloat16")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_prefill_continues(backend, dtype):
     def in_halves(*arrays, **options):
         first, state = whole(*(x[:, :2] for x in arrays[:5]), arrays[5], **options)

@@ -98,7 +98,8 @@ def test_masks_and_segments(backend, dtype, length):
     assert_close(state, expected[1], BAR[dtype], axis=HEAD)
 
 
-@pytest.mark.parametrize("dtype", [further("float32"), combination("bfloat16")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_shared_keys_and_vmap(backend, dtype):
     q, k, v, g, beta = inputs(dtype, 2, 5, 1, 1, 8, 8)
     expected = references.gated_delta(q[:1], k[:1], v, g, beta)[0]

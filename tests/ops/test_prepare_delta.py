@@ -56,6 +56,7 @@ def test_slow_and_fast_heads_keep_their_decay_and_a_zero_head_stays_zero(backend
     assert not np.any(q[:, :, 0])
 
 
+@pytest.mark.exhaustive_if_interpreted
 def test_gradients_under_vmap(backend):
     arrays = delta_layer_inputs(2, 2, 2, 4, 32)
 
@@ -76,6 +77,21 @@ def test_other_sizes_take_plain_jax(sizes):
     assert [choice.backend for choice in explain(call, *arrays)] == ["xla"]
     for actual, expected in zip(call(*arrays), convolved_token(*arrays, sizes[0]), strict=True):
         np.testing.assert_allclose(actual, expected, 2e-6, 2e-6)
+
+
+def test_many_tokens_with_padding_are_one_token_after_another():
+    _, history, *weights = delta_layer_inputs(4, 2, 2, 4, 8)
+    projected = np.random.default_rng(5).standard_normal((2, 3, 104), np.float32)
+    call = jax.jit(functools.partial(prepare_delta, keys=(2, 8)))
+    inputs, last = jax.device_get(call(projected, history, *weights, counts=np.int32([3, 1])))
+    for row, count in enumerate([3, 1]):
+        past = history[row, None]
+        for t in range(count):
+            *exact, past = convolved_token(projected[None, row, t, None], past, *weights, 2)
+            for actual, expected in zip(inputs, exact, strict=True):
+                np.testing.assert_allclose(actual[row, t], expected[0, 0], 2e-6, 2e-6)
+        np.testing.assert_array_equal(last[row], past[0])
+    assert not inputs.g[1, 1:].any() and not inputs.beta[1, 1:].any()
 
 
 def test_the_kernel_lowers_in_64_bit_mode():

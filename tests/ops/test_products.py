@@ -91,7 +91,7 @@ def test_quantized_linear_over_several_blocks(backend, format, rows, outputs, wi
     ("format", "rows", "outputs", "width"),
     [
         combination("q8_0", 1, 9, 4096),
-        further("affine4", 1, 40, 2112),
+        combination("affine4", 1, 40, 2112),
         combination("affine8", 1, 1, 64),
         combination("q8_0", 1, 1, 2048),
         combination("q8_0", 16, 8, 1312),
@@ -129,7 +129,7 @@ def test_one_row_rounds_no_weight(backend, group, outputs, width):
     assert_close(out, f64(x) @ f64(weight.dequantize()).T, bar)
 
 
-@pytest.mark.parametrize(("bits", "rows"), [(2, 1), (3, 4), (5, 1), (6, 0)])
+@pytest.mark.parametrize(("bits", "rows"), [combination(2, 1), (3, 4), (5, 1), (6, 0)])
 def test_widths_that_have_no_kernel(bits, rows):
     rng = np.random.default_rng(0)
     x, weight = (rng.standard_normal((size, 128), np.float32) for size in (rows, 9))
@@ -218,7 +218,7 @@ def expert_inputs(tokens, count, dtype="float32", k=2, width=24, inner=10):
     [
         further((), 8, "float32"),
         combination((2,), 16, "bfloat16"),
-        further((3, 37), 7, "float32"),
+        combination((3, 37), 7, "float32"),
         ((5,), 16, "bfloat16"),
         combination((40,), 64, "float16"),
         combination((700,), 3, "bfloat16"),
@@ -234,7 +234,7 @@ def test_experts(backend, tokens, count, dtype):
 @pytest.mark.parametrize(
     ("tokens", "format", "dtype"),
     [
-        further((2,), "q8_0", "float32"),
+        combination((2,), "q8_0", "float32"),
         combination((1,), "affine4", "float16"),
         further((41,), "affine4", "bfloat16"),
     ],
@@ -259,7 +259,7 @@ def test_experts_as_an_accelerator_runs_them(monkeypatch, gathered_bytes):
     assert_close(out, references.experts(x, *routing, gate_up, down), BAR["float32"])
 
 
-@pytest.mark.exhaustive_if_interpreted
+@pytest.mark.exhaustive
 def test_experts_under_vmap_and_grad(backend):
     x, (indices, weights), gate_up, down = expert_inputs((2, 5), 3)
     arrays = x, weights.astype(np.float32), gate_up, down

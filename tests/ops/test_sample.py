@@ -134,7 +134,7 @@ def test_sorted_candidates(backend):
     assert tokens[4] == -1
 
 
-@pytest.mark.exhaustive_if_interpreted
+@pytest.mark.exhaustive
 def test_keys_under_vmap_and_traced_settings(backend):
     logits = np.tile(np.linspace(0, 1, 200, dtype=np.float32), (4, 1))
     keys = jax.vmap(jax.random.key)(jnp.array([7, 8, 7, 7]))
