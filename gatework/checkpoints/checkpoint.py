@@ -44,12 +44,6 @@ class Packed:
         return from_file(self.arrays, self.scheme.packed_format, self.scheme.group_size)
 
 
-def packed_bytes(count: int, scheme: Scheme) -> int:
-    """For `count` values, with 16-bit scales and biases."""
-    format = scheme.packed_format
-    return count * format.bits // 8 + count // scheme.group_size * 2 * (1 + format.has_biases)
-
-
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     """A checkpoint whose headers fit its config, and whose weights are not read yet.

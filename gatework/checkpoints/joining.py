@@ -9,11 +9,12 @@ import numpy as np
 from flax import nnx
 
 from gatework.checkpoints import slabs
-from gatework.checkpoints.checkpoint import Packed, Part, Stored, packed_bytes
+from gatework.checkpoints.checkpoint import Packed, Part, Stored
 from gatework.checkpoints.files import warn
 from gatework.checkpoints.matching import Match, Tensor
 from gatework.layers.norm import RMSNorm
 from gatework.layers.weights import named_modules
+from gatework.models.room import packed_bytes
 from gatework.transforms.schemes import matrices
 
 

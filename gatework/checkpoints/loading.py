@@ -8,7 +8,7 @@ import jax
 from jaxtyping import DTypeLike
 from tqdm.auto import tqdm
 
-from gatework.checkpoints import adapters, files, room, sources
+from gatework.checkpoints import adapters, files, sources
 from gatework.checkpoints.checkpoint import Check, Checkpoint, Packed, Part, Stored
 from gatework.checkpoints.gguf import reading as gguf
 from gatework.checkpoints.native import manifest
@@ -20,6 +20,7 @@ from gatework.formats import Precision
 from gatework.formats.schemes import quantize_array, scheme
 from gatework.layers import Decoder
 from gatework.layers.weights import parts_of
+from gatework.models import room
 from gatework.ops import checks
 from gatework.ops.backends import BACKENDS, Backend
 from gatework.transforms.filling import Filling

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 # Dequantizing or quantizing a slab takes about 10 bytes of scratch for each of its weights.
-SLAB_WEIGHTS = 2**21
+SLAB_WEIGHTS = 2**20
 # XLA on a CPU adopts a host buffer with this alignment, where it would copy any other.
 _ALIGNMENT = 64
 

@@ -50,6 +50,12 @@ class Config(Mapping[str, Any]):
     def updated(self, entries: Mapping[str, Any]) -> "Config":
         return Config({**self._entries, **entries})
 
+    def for_layer(self, index: int) -> "Config":
+        """With the entries that `per_layer_config` lists for this layer."""
+        listed = self.section("per_layer_config")
+        key = next((key for key in listed if int(key) == index), "")  # which may be "05"
+        return self.updated(listed.section(key))
+
     def size(self, name: str, default: int | None = None, minimum: int = 1) -> int:
         value = default if self.get(name) is None else self[name]
         if type(value) is not int or value < minimum:

@@ -1,11 +1,12 @@
 """What a family tells the rest of the library."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from gatework.layers import Decoder
 from gatework.models.config import Config
+from gatework.models.gguf import Gguf, Shapes
 
 type Tensors = Mapping[str, str]
 
@@ -24,6 +25,19 @@ COMMON_TENSORS = {
     "ffn.down": "mlp.down_proj",
 }
 
+# What the tiny presets share.
+TINY = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 4096,
+}
+TINY_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
 
 def stacked(module: str) -> tuple[str, str]:
     """MLX's names for `gate_up` and `down`: a tensor for each projection holds all experts."""
@@ -40,9 +54,19 @@ class Family:
             "a + b" joins tensors along the output axis, "a | b" gives alternatives, and "{e}"
             stands for each expert.
         unused: a pattern for the tensors that checkpoints hold and text generation does not need.
+        presets: configs by name, for `from_config`. Entries left out take the defaults.
+        gguf: how its GGUF files differ, or None if it has none.
+        spellings: the current name for each older name of an entry.
+        per_layer: the entries that `per_layer_config` may change. `Config.for_layer` applies them.
+        summed_norms: whether safetensors of these shapes hold 1 + w for a norm that scales by that.
     """
 
     defaults: Mapping[str, Mapping[str, Any]]
     build: Callable[[Config], Decoder]
     tensors: Tensors
     unused: Callable[[Config], str] = lambda config: r".*\.rotary_emb\.inv_freq"
+    presets: Mapping[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    gguf: Gguf | None = None
+    spellings: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    per_layer: Collection[str] = ()
+    summed_norms: Callable[[Shapes], bool] = lambda shapes: False

@@ -14,8 +14,9 @@ from jaxtyping import Array, DTypeLike
 from gatework.formats import Precision
 from gatework.layers import Decoder
 from gatework.layers.weights import named_weights, stays_float32
-from gatework.models.presets import PRESETS
-from gatework.models.registry import resolve
+from gatework.models import room
+from gatework.models.registry import PRESETS, resolve
+from gatework.ops import checks
 from gatework.ops.backends import Backend
 from gatework.transforms.filling import Filling
 from gatework.transforms.replace import configure, model_dtype
@@ -33,14 +34,17 @@ def from_config(
     mesh: Mesh | None = None,
 ) -> Decoder:
     """A model with random weights, from a dict in `config.json` form or the name of a preset."""
+    name = config if isinstance(config, str) else "this config"
     if not isinstance(config, Mapping):
-        if config not in PRESETS:
+        if not isinstance(config, str) or config not in PRESETS:
             raise ValueError(f"config={config!r} is not a dict or a preset: {', '.join(PRESETS)}.")
         config = PRESETS[config]
     family, resolved = resolve(config)
     model, dtype, key = family.build(resolved), model_dtype(dtype), jax.random.key(seed)
     configure(model, precision, backend)
     filling = Filling(model, dtype, quantize, mesh)
+    if not checks.is_traced(key):  # under `eval_shape`, nothing is allocated
+        room.check(name, filling, {})
     for path, weight in list(named_weights(model)):
         blank, stored = weight.get_value(), np.dtype("float32") if stays_float32(weight) else dtype
         if blank.std:

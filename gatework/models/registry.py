@@ -1,48 +1,65 @@
-"""Finds a config's family and builds its model."""
+"""Finds a config's family, and fills in its defaults."""
 
+import importlib
+import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
+from gatework.models import families
 from gatework.models.config import Config
-from gatework.models.families import gemma4, granitemoe, lfm2, llama, qwen3, qwen3_5
 from gatework.models.family import Family
 from gatework.models.rope import warn_of_overridden
 
-_FAMILIES: dict[str, Family] = {
-    model_type: module.FAMILY
-    for module in (gemma4, granitemoe, lfm2, llama, qwen3, qwen3_5)
-    for model_type in module.FAMILY.defaults
-}
+FAMILIES: list[Family] = [
+    importlib.import_module(f"{families.__name__}.{module.name}").FAMILY
+    for module in pkgutil.iter_modules(families.__path__)
+]
+PRESETS = {name: config for family in FAMILIES for name, config in family.presets.items()}
 
 
 def resolve(entries: Mapping[str, Any]) -> tuple[Family, Config]:
     """The family, and the text model's config with its defaults."""
     model_type = str(entries.get("model_type")).removesuffix("_text")
-    if model_type not in _FAMILIES:
+    known = {model_type: family for family in FAMILIES for model_type in family.defaults}
+    if model_type not in known:
         raise ValueError(
             f"config: model_type={entries.get('model_type')!r} is not supported; "
-            f"gatework runs {', '.join(sorted(_FAMILIES))}."
+            f"gatework runs {', '.join(sorted(known))}."
         )
-    outer = Config(entries)
-    ends = outer.section("text_config").integers("eos_token_id") + outer.integers("eos_token_id")
-    family, text = _FAMILIES[model_type], dict(entries.get("text_config") or entries)
-    for level in entries, text:
-        for name in "quantization_config", "quantization":
-            if level.get(name):
-                raise ValueError(
-                    f"config: this {name} is not supported. gatework loads MLX's affine weights "
-                    "and GGUF files; otherwise use the unquantized model, with quantize=."
-                )
-    if entries.get("text_config"):
-        # A multimodal wrapper may tie the head, or name end tokens, where its text config does not.
-        if "tie_word_embeddings" in entries and not text.get("tie_word_embeddings"):
-            text["tie_word_embeddings"] = entries["tie_word_embeddings"]
-        text["eos_token_id"] = list(dict.fromkeys(ends))
-    if "tie_embedding" in text:  # LFM2's older spelling
-        text["tie_word_embeddings"] = text.pop("tie_embedding")
+    family, text = known[model_type], _text_entries(Config(entries))
+    text |= {new: text.pop(old) for old, new in family.spellings.items() if old in text}
     config = Config({**family.defaults[model_type], **text, "model_type": model_type})
     config.choice("is_causal", (None, True))
-    if model_type != "gemma4" and config.get("per_layer_config"):
-        config.choice("per_layer_config", (None,))
+    _check_per_layer(config, family)
     warn_of_overridden(config, family.defaults[model_type])
     return family, config
+
+
+def _text_entries(outer: Config) -> dict[str, Any]:
+    """A multimodal wrapper may tie the head, or name end tokens, where its text config does not."""
+    inner = outer.section("text_config")
+    for name in "quantization_config", "quantization":
+        if outer.get(name) or inner.get(name):
+            raise ValueError(
+                f"config: this {name} is not supported. gatework loads MLX's affine weights "
+                "and GGUF files; otherwise use the unquantized model, with quantize=."
+            )
+    ends = inner.integers("eos_token_id") + outer.integers("eos_token_id")
+    if not inner:
+        return dict(outer)
+    text = {**inner, "eos_token_id": list(dict.fromkeys(ends))}
+    if "tie_word_embeddings" in outer and not inner.get("tie_word_embeddings"):
+        text["tie_word_embeddings"] = outer["tie_word_embeddings"]
+    return text
+
+
+def _check_per_layer(config: Config, family: Family) -> None:
+    listed = config.section("per_layer_config")
+    for layer, entries in listed.items():
+        if not (layer.isdecimal() and isinstance(entries, dict)):
+            raise ValueError("config: per_layer_config must map layers' numbers to objects.")
+        for name in entries.keys() - family.per_layer:
+            raise ValueError(
+                f"config: per_layer_config={name!r} is not supported; in this family, layers may "
+                f"differ in {', '.join(family.per_layer) or 'nothing'}."
+            )

@@ -15,6 +15,7 @@ import pytest
 
 import gatework as gw
 from gatework.checkpoints import slabs
+from gatework.models.registry import resolve
 from tests.checkpoints import (
     APPLE_DOUBLE,
     FIXTURES,
@@ -168,6 +169,27 @@ def test_name_prefixes_and_a_config_saved_on_windows(tmp_path, prefix):
     config = write(tmp_path, {}, tensors) / "config.json"
     config.write_text(json.dumps(config_of("llama"), indent=2), "utf-8-sig", newline="\r\n")
     assert_same_model(tmp_path, "llama")
+
+
+def test_gemma_4_unified(tmp_path):
+    from transformers import Gemma4UnifiedTextConfig
+
+    name = "wrappers/gemma4_unified"
+    tokens, logits = expected(name)
+    assert_logits(model_of(name)(tokens), logits)
+    assert any("vision_embedder" in key for key in tensors_of(name))
+    text = {key: value for key, value in tensors_of(name).items() if "language_model" in key}
+    assert_same_model(write(tmp_path, config_of(name)["text_config"], text), name)
+    as_mlx = {re.sub(r"model\.(language_model)", r"\1.model", k): v for k, v in text.items()}
+    assert_same_model(write(tmp_path, config_of(name), as_mlx), name)
+
+    theirs, (_, ours) = (
+        Gemma4UnifiedTextConfig().to_dict(),
+        resolve({"model_type": "gemma4_unified"}),
+    )
+    shared = theirs.keys() & ours.keys() - {"model_type"}
+    assert {"sliding_window", "max_position_embeddings"} <= shared
+    assert {key: ours[key] for key in shared} == {key: theirs[key] for key in shared}
 
 
 def test_a_tied_head_is_stored_once_unless_it_differs(tmp_path):
@@ -344,6 +366,9 @@ def test_rope_settings_that_contradict_each_other(tmp_path, added, message, thet
         {"text_config": "llama"},
         {"eos_token_id": "</s>"},
         {"hidden_size": "32"},
+        {"per_layer_config": [1]},
+        {"model_type": "lfm2", "full_attn_idxs": "1"},
+        {"model_type": "gemma4", "rope_parameters": {"sliding_attention": "default"}},
         {"rope_scaling": {"type": "yarn", "factor": 2, "truncate": "false"}},
         {"rope_scaling": {"type": "yarn", "factor": 2, "mscale": "1", "mscale_all_dim": 1}},
     ],

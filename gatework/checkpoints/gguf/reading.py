@@ -26,11 +26,13 @@ def read(source: Source) -> Checkpoint:
             "into the model first, with llama-export-lora."
         )
     with naming(paths[0]):
-        family, config = resolve(configs.config_entries(metadata, stored))
+        form, entries = configs.config_entries(metadata, stored)
+        family, config = resolve(entries)
         model = family.build(config)
-    tensors = layouts.restored(model, stored)
-    unused = layouts.unused(config, metadata[f"{metadata['general.architecture']}.block_count"])
-    matches = match(model, layouts.TENSORS, tensors, unused, source.name, layouts.LAYERS)
+    tensors = layouts.restored(form, model, stored)
+    blocks = metadata[f"{metadata['general.architecture']}.block_count"]
+    unused = layouts.unused(form, config, blocks)
+    matches = match(model, form.tensors, tensors, unused, source.name, layouts.LAYERS)
     with blaming(paths[0]):
         tokenizer = vocabulary.tokenizer(metadata, source.name)
         model.generation_config = Config(

@@ -65,9 +65,3 @@ def _readings(weight: Tensor, scales: Tensor, biases: Tensor) -> Iterator[Tensor
                 return Packed(tuple(read(rows) for read in parts if read), scheme)
 
             yield Tensor(weight.name, (*rows, columns), scales.dtype, read, scheme, read_rows)
-
-
-def has_summed_norms(tensors: Mapping[str, Tensor]) -> bool:
-    """mlx-lm adds a norm's offset to its weight in the step that moves the convolutions' axes."""
-    shapes = [tensor.shape for name, tensor in tensors.items() if name.endswith("conv1d.weight")]
-    return any(len(shape) == 3 and shape[1] != 1 for shape in shapes)

@@ -35,7 +35,8 @@ def read(source: Source, check: Check) -> Checkpoint:
     model = family.build(config)
     model.generation_config = Config(settings.generation_config(source, entries))
     matches = match(model, family.tensors, tensors, family.unused(config), source.name)
-    weights = joining.Weights(model, matches, mlx.has_summed_norms(tensors))
+    summed_norms = family.summed_norms({name: tensor.shape for name, tensor in tensors.items()})
+    weights = joining.Weights(model, matches, summed_norms)
     joining.warn_dequantized(source.name, weights.dequantized)
     dtype = np.dtype(FLOATS[tensors[_EMBED].dtype])
     return Checkpoint(

@@ -1,1 +1,1 @@
-"""One family a file. Each defines a `FAMILY`, and none imports another."""
+"""Each file here defines a `FAMILY`, which the registry finds. None imports another."""

@@ -23,7 +23,8 @@ from gatework.layers.norm import RMSNorm
 from gatework.layers.run import Run
 from gatework.layers.weights import Blank, Buffer
 from gatework.models.config import Config
-from gatework.models.family import COMMON_TENSORS, Family, stacked
+from gatework.models.family import COMMON_TENSORS, TINY, TINY_EXPERTS, Family, stacked
+from gatework.models.gguf import GGUF_TENSORS, Entries, Gguf, Header
 from gatework.models.rope import rotary
 from gatework.ops.norm import rms_norm
 
@@ -45,6 +46,12 @@ DEFAULTS = {
     "max_position_embeddings": 131072,
     "rms_norm_eps": 1e-6,
     "tie_word_embeddings": True,
+}
+# Gemma 4 12B. It differs only in how it takes in images and sound.
+UNIFIED_DEFAULTS = DEFAULTS | {
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+    "max_position_embeddings": 262144,
 }
 _DEFAULT_ROPE = {
     SLIDING: {"rope_theta": 1e4},
@@ -75,6 +82,56 @@ TENSORS = COMMON_TENSORS | {
     "per_layer_embed": "embed_tokens_per_layer",
     "per_layer_proj": "per_layer_model_projection",
     "per_layer_norm": "per_layer_projection_norm",
+}
+_GGUF_TENSORS = GGUF_TENSORS | {
+    "mixer_out_norm": "post_attention_norm",
+    "ffn_out_norm": "post_ffw_norm",
+    "scale": "layer_output_scale.weight",
+    "ffn.shared.gate_up": GGUF_TENSORS["ffn.gate_up"],
+    "ffn.shared.down": GGUF_TENSORS["ffn.down"],
+    "ffn.shared_out_norm": "post_ffw_norm_1",
+    "ffn.experts_norm": "pre_ffw_norm_2",
+    "ffn.experts_out_norm": "post_ffw_norm_2",
+    "ffn.router_scale": "ffn_gate_inp.scale",
+    "ffn.expert_scale": "ffn_down_exps.scale",
+    "per_layer.gate": "inp_gate",
+    "per_layer.out": "proj",
+    "per_layer.norm": "post_norm",
+    "per_layer_embed": "per_layer_token_embd",
+    "per_layer_proj": "per_layer_model_proj",
+    "per_layer_norm": "per_layer_proj_norm",
+}
+
+PRESETS = {
+    "gemma-4-26b-a4b": {
+        "model_type": "gemma4",
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "max_position_embeddings": 262144,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+        "final_logit_softcapping": 30.0,
+    },
+    "tiny-gemma4": {
+        "model_type": "gemma4",
+        **TINY | TINY_EXPERTS,
+        "layer_types": [SLIDING, FULL],
+        "sliding_window": 8,
+        "global_head_dim": 32,
+        "vocab_size_per_layer_input": 256,
+        "hidden_size_per_layer_input": 32,
+        "enable_moe_block": True,
+        "top_k_experts": 2,
+        "final_logit_softcapping": 30.0,
+    },
 }
 
 
@@ -216,11 +273,7 @@ def _layer_types(config: Config) -> list[str]:
 def _for_layer(config: Config, index: int, kind: str) -> Config:
     """Current configs list what differs in each layer. Older ones have `global_` entries."""
     if config.get("per_layer_config") is not None:
-        listed = {int(layer): entries for layer, entries in config["per_layer_config"].items()}
-        for name in listed.get(index, {}):
-            supported = "head_dim", "num_key_value_heads"
-            Config({"per_layer_config": name}).choice("per_layer_config", supported)
-        return config.updated(listed.get(index, {}))
+        return config.for_layer(index)
     if kind == SLIDING:
         return config
     key_heads = config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads")
@@ -231,14 +284,14 @@ def _for_layer(config: Config, index: int, kind: str) -> Config:
 def _attention(config: Config, kind: str, borrows: bool) -> Attention:
     heads, eps = config.heads(), config.number("rms_norm_eps")
     config.choice("rope_scaling", (None,))
-    ropes: dict[str, Any] = config.get("rope_parameters") or _DEFAULT_ROPE
-    if not ropes.get(kind):
+    rope = (config.section("rope_parameters") or Config(_DEFAULT_ROPE)).section(kind)
+    if not rope:
         raise ValueError(f"config: rope_parameters needs an entry for {kind!r}.")
     keys_as_values = kind == FULL and config.flag("attention_k_eq_v")
     return Attention(
         config.size("hidden_size"),
         heads,
-        rotary(config, heads[2], ropes[kind]),
+        rotary(config, heads[2], rope),
         scale=1.0,
         bias=config.flag("attention_bias"),
         norm=functools.partial(RMSNorm, eps=eps),
@@ -249,10 +302,63 @@ def _attention(config: Config, kind: str, borrows: bool) -> Attention:
     )
 
 
+def _borrowers(config: Config) -> str:
+    """A pattern for the layers whose stored keys and values are never used."""
+    return "|".join(map(str, range(_first_borrower(config), config.size("num_hidden_layers"))))
+
+
 def _unused(config: Config) -> str:
-    borrowers = "|".join(map(str, range(_first_borrower(config), config.size("num_hidden_layers"))))
-    towers = r"(vision_tower|audio_tower|embed_vision|embed_audio)\..*"
-    return rf"{towers}|layers\.({borrowers})\.self_attn\.[kv]_(proj|norm)\..*"
+    towers = r"(vision_tower|audio_tower|vision_embedder|embed_vision|embed_audio)\..*"
+    return rf"{towers}|layers\.({_borrowers(config)})\.self_attn\.[kv]_(proj|norm)\..*"
 
 
-FAMILY = Family({"gemma4": DEFAULTS}, Gemma4, TENSORS, _unused)
+def _from_gguf(header: Header, common: Entries) -> Entries:
+    layers, small_head = common["num_hidden_layers"], header.size("attention.key_length_swa")
+    sliding = header.for_layers("attention.sliding_window_pattern", layers)
+    key_heads = header.for_layers("attention.head_count_kv", layers)
+    widths = header.for_layers("feed_forward_length", layers)
+    header.choice("rope.dimension_count_swa", (None, small_head))
+    first_global = next((f"blk.{n}" for n in range(layers) if not sliding[n]), None)
+    per_layer_width = header.size("embedding_length_per_layer_input", 0, minimum=0)
+    entries = {
+        "layer_types": [SLIDING if s else FULL for s in sliding],
+        "sliding_window": header.size("attention.sliding_window"),
+        "per_layer_config": {
+            n: {"head_dim": small_head if s else common["head_dim"], "num_key_value_heads": heads}
+            for n, (s, heads) in enumerate(zip(sliding, key_heads, strict=True))
+        },
+        "rope_parameters": {
+            FULL: common["rope_parameters"],
+            SLIDING: {"rope_theta": header.get("rope.freq_base_swa", 1e4)},
+        },
+        "attention_k_eq_v": not any(
+            header.has(f"{first_global}.attn_{part}.weight") for part in ("v", "qkv")
+        ),
+        "num_kv_shared_layers": header.size("attention.shared_kv_layers", 0, minimum=0),
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "hidden_size_per_layer_input": per_layer_width,
+        "vocab_size_per_layer_input": max(
+            header.rows("per_layer_token_embd.weight"), common["vocab_size"]
+        ),
+        "final_logit_softcapping": header.get("final_logit_softcapping") or None,
+    }
+    if header.get("expert_count"):
+        experts = header.experts()
+        entries |= {"enable_moe_block": True, "top_k_experts": experts.pop("num_experts_per_tok")}
+        entries |= experts
+    return entries
+
+
+def _unused_in_gguf(config: Config) -> str:
+    return rf"blk\.({_borrowers(config)})\.attn_[kv](_norm)?\..*"
+
+
+FAMILY = Family(
+    {"gemma4": DEFAULTS, "gemma4_unified": UNIFIED_DEFAULTS},
+    Gemma4,
+    TENSORS,
+    _unused,
+    presets=PRESETS,
+    gguf=Gguf({"gemma4": "gemma4"}, _from_gguf, _GGUF_TENSORS, unused=_unused_in_gguf),
+    per_layer=("head_dim", "num_key_value_heads"),
+)

@@ -8,7 +8,8 @@ from gatework.layers.block import Block
 from gatework.layers.experts import Experts, Mixture
 from gatework.layers.norm import RMSNorm
 from gatework.models.config import Config
-from gatework.models.family import COMMON_TENSORS, Family, stacked
+from gatework.models.family import COMMON_TENSORS, TINY, Family, stacked
+from gatework.models.gguf import Entries, Gguf, Header, unpair_rope
 from gatework.models.rope import rotary
 
 DEFAULTS = {
@@ -56,4 +57,22 @@ def build(config: Config) -> Decoder:
     )
 
 
-FAMILY = Family({"granitemoe": DEFAULTS}, build, TENSORS)
+def _from_gguf(header: Header, common: Entries) -> Entries:
+    return {
+        "num_local_experts": header.size("expert_count"),
+        "num_experts_per_tok": header.size("expert_used_count"),
+        "attention_multiplier": header.get("attention.scale") or common["head_dim"] ** -0.5,
+    } | header.renamed(
+        embedding_multiplier="embedding_scale",
+        residual_multiplier="residual_scale",
+        logits_scaling="logit_scale",
+    )
+
+
+FAMILY = Family(
+    {"granitemoe": DEFAULTS},
+    build,
+    TENSORS,
+    presets={"tiny-granitemoe": {"model_type": "granitemoe", **TINY, "attention_multiplier": 0.25}},
+    gguf=Gguf({"granitemoe": "granitemoe"}, _from_gguf, restore=unpair_rope),
+)

@@ -11,7 +11,8 @@ from gatework.layers.experts import Experts, Mixture
 from gatework.layers.feed_forward import FeedForward
 from gatework.layers.norm import RMSNorm
 from gatework.models.config import Config
-from gatework.models.family import COMMON_TENSORS, Family, stacked
+from gatework.models.family import COMMON_TENSORS, TINY, TINY_EXPERTS, Family, stacked
+from gatework.models.gguf import GGUF_TENSORS, Entries, Gguf, Header
 from gatework.models.rope import rotary
 
 _SHARED_DEFAULTS = {
@@ -65,6 +66,24 @@ TENSORS = COMMON_TENSORS | {
     ),
     "ffn.experts.down": f"{_EXPERTS}.down_proj | {_EXPERT}.w2.weight | {_MLX[1]}",
 }
+_GGUF_TENSORS = GGUF_TENSORS | {
+    "norm": "output_norm | token_embd_norm",
+    "mixer.in_proj": "shortconv.in_proj",
+    "mixer.conv": "shortconv.conv",
+    "mixer.out": "attn_output | shortconv.out_proj",
+    "ffn.selection_bias": "exp_probs_b.bias",
+}
+
+_TINY = TINY | {"layer_types": ["conv", "full_attention"]}
+PRESETS = {
+    "lfm2-8b-a1b": {
+        "model_type": "lfm2_moe",
+        "num_hidden_layers": 24,
+        "full_attn_idxs": [2, 6, 10, 14, 18, 21],
+    },
+    "tiny-lfm2": {"model_type": "lfm2", **_TINY, "block_auto_adjust_ff_dim": False},
+    "tiny-lfm2-moe": {"model_type": "lfm2_moe", **_TINY, **TINY_EXPERTS, "num_dense_layers": 1},
+}
 
 
 def build(config: Config) -> Decoder:
@@ -81,7 +100,8 @@ def build(config: Config) -> Decoder:
             mixer = Attention(hidden, heads, rope, norm=norm)
         return Block(mixer, _feed_forward(config, index), lambda: norm(hidden))
 
-    attending = layers if config.get("full_attn_idxs") is None else config["full_attn_idxs"]
+    listed = config.get("full_attn_idxs") is not None
+    attending = config.integers("full_attn_idxs") if listed else layers
     default = ["full_attention" if n in attending else "conv" for n in layers]
     kinds = config.layer_types(("conv", "full_attention"), default)
     return Decoder(config, map(layer, layers, kinds), norm(hidden))
@@ -116,4 +136,31 @@ def _dense_width(config: Config) -> int:
     return multiple * math.ceil(int(config.number("block_ffn_dim_multiplier") * width) / multiple)
 
 
-FAMILY = Family({"lfm2": DENSE_DEFAULTS, "lfm2_moe": MOE_DEFAULTS}, build, TENSORS)
+def _from_gguf(header: Header, common: Entries) -> Entries:
+    key_heads = header.for_layers("attention.head_count_kv", common["num_hidden_layers"])
+    entries = {
+        "layer_types": ["full_attention" if heads else "conv" for heads in key_heads],
+        "conv_L_cache": header.size("shortconv.l_cache"),
+        "conv_bias": header.has("shortconv.conv.bias"),
+        "norm_eps": common["rms_norm_eps"],
+        "block_auto_adjust_ff_dim": False,
+    }
+    if common["model_type"] == "lfm2_moe":
+        header.choice("expert_gating_func", (None, 2))  # the sigmoid
+        entries |= header.experts() | {
+            "num_dense_layers": header.size("leading_dense_block_count", 0, minimum=0),
+            "use_expert_bias": header.has("exp_probs_b.bias"),
+            "norm_topk_prob": header.get("expert_weights_norm", True),
+            "routed_scaling_factor": header.get("expert_weights_scale") or 1.0,
+        }
+    return entries
+
+
+FAMILY = Family(
+    {"lfm2": DENSE_DEFAULTS, "lfm2_moe": MOE_DEFAULTS},
+    build,
+    TENSORS,
+    presets=PRESETS,
+    gguf=Gguf({"lfm2": "lfm2", "lfm2moe": "lfm2_moe"}, _from_gguf, _GGUF_TENSORS),
+    spellings={"tie_embedding": "tie_word_embeddings"},
+)

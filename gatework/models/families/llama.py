@@ -8,7 +8,8 @@ from gatework.layers.block import Block
 from gatework.layers.feed_forward import FeedForward
 from gatework.layers.norm import RMSNorm
 from gatework.models.config import Config
-from gatework.models.family import COMMON_TENSORS, Family
+from gatework.models.family import COMMON_TENSORS, TINY, Family
+from gatework.models.gguf import Entries, Gguf, Header, unpair_rope
 from gatework.models.rope import rotary
 
 DEFAULTS = {
@@ -42,4 +43,14 @@ def build(config: Config) -> Decoder:
     return Decoder(config, [layer() for _ in range(config.size("num_hidden_layers"))], norm())
 
 
-FAMILY = Family({"llama": DEFAULTS}, build, COMMON_TENSORS)
+def _from_gguf(header: Header, common: Entries) -> Entries:
+    return {"mlp_bias": header.has("ffn_down.bias")}
+
+
+FAMILY = Family(
+    {"llama": DEFAULTS},
+    build,
+    COMMON_TENSORS,
+    presets={"tiny-llama": {"model_type": "llama", **TINY}},
+    gguf=Gguf({"llama": "llama"}, _from_gguf, restore=unpair_rope),
+)

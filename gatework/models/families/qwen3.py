@@ -8,7 +8,8 @@ from gatework.layers.block import Block
 from gatework.layers.feed_forward import FeedForward
 from gatework.layers.norm import RMSNorm
 from gatework.models.config import Config
-from gatework.models.family import COMMON_TENSORS, Family
+from gatework.models.family import COMMON_TENSORS, TINY, Family
+from gatework.models.gguf import Gguf
 from gatework.models.rope import rotary
 
 DEFAULTS = {
@@ -48,4 +49,10 @@ def build(config: Config) -> Decoder:
     return Decoder(config, map(layer, config.layer_types(windows, default)), norm(hidden))
 
 
-FAMILY = Family({"qwen3": DEFAULTS}, build, COMMON_TENSORS)
+FAMILY = Family(
+    {"qwen3": DEFAULTS},
+    build,
+    COMMON_TENSORS,
+    presets={"tiny-qwen3": {"model_type": "qwen3", **TINY}},
+    gguf=Gguf({"qwen3": "qwen3"}),
+)

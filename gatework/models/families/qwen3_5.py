@@ -2,6 +2,9 @@
 
 import functools
 
+import numpy as np
+from flax import nnx
+
 from gatework.layers import Decoder
 from gatework.layers.attention import Attention
 from gatework.layers.block import Block
@@ -10,7 +13,8 @@ from gatework.layers.experts import Experts, Mixture
 from gatework.layers.feed_forward import FeedForward
 from gatework.layers.norm import RMSNorm
 from gatework.models.config import Config
-from gatework.models.family import COMMON_TENSORS, Family, stacked
+from gatework.models.family import COMMON_TENSORS, TINY, TINY_EXPERTS, Family, stacked
+from gatework.models.gguf import GGUF_TENSORS, Edits, Entries, Gguf, Header, Shapes
 from gatework.models.rope import rotary
 
 DENSE_DEFAULTS = {
@@ -60,6 +64,37 @@ TENSORS = COMMON_TENSORS | {
     "ffn.shared.gate_up": "mlp.shared_expert.gate_proj + mlp.shared_expert.up_proj",
     "ffn.shared.down": "mlp.shared_expert.down_proj",
     "ffn.shared_gate": "mlp.shared_expert_gate",
+}
+_GGUF_TENSORS = GGUF_TENSORS | {
+    "mixer.in_proj": "attn_qkv + attn_gate + ssm_beta + ssm_alpha",
+    "mixer.conv": "ssm_conv1d",
+    "mixer.a_log": "ssm_a",
+    "mixer.dt_bias": "ssm_dt.bias",
+    "mixer.norm": "ssm_norm",
+    "mixer.out": "attn_output | ssm_out",
+    "ffn_norm": "ffn_norm | post_attention_norm",
+    "ffn.shared.gate_up": "ffn_gate_shexp + ffn_up_shexp",
+    "ffn.shared.down": "ffn_down_shexp",
+    "ffn.shared_gate": "ffn_gate_inp_shexp",
+}
+
+_PUBLISHED = {"max_position_embeddings": 262144, "rope_theta": 1e7}
+_TINY = TINY | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+PRESETS = {
+    "qwen3.5-9b": {"model_type": "qwen3_5", **_PUBLISHED},
+    "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe", **_PUBLISHED},
+    "tiny-qwen3.5": {"model_type": "qwen3_5", **_TINY},
+    "tiny-qwen3.5-moe": {
+        "model_type": "qwen3_5_moe",
+        **_TINY | TINY_EXPERTS,
+        "shared_expert_intermediate_size": 32,
+    },
 }
 
 
@@ -112,9 +147,65 @@ def _feed_forward(config: Config) -> FeedForward | Mixture:
     return Mixture(experts, chosen, shared=shared)
 
 
+def _summed_by_mlx(shapes: Shapes) -> bool:
+    """mlx-lm adds 1 to the norms' weights in the same step that moves the convolutions' axes."""
+    convolutions = [shape for name, shape in shapes.items() if name.endswith("conv1d.weight")]
+    return any(len(shape) == 3 and shape[1] != 1 for shape in convolutions)
+
+
+def _from_gguf(header: Header, common: Entries) -> Entries:
+    value_heads = header.size("ssm.time_step_rank")
+    entries: Entries = {
+        "full_attention_interval": header.size("full_attention_interval", 4),
+        "linear_conv_kernel_dim": header.size("ssm.conv_kernel"),
+        "linear_num_key_heads": header.size("ssm.group_count"),
+        "linear_key_head_dim": header.size("ssm.state_size"),
+        "linear_num_value_heads": value_heads,
+        "linear_value_head_dim": header.size("ssm.inner_size") // value_heads,
+    }
+    if header.get("attention.recurrent_layers") is not None:
+        recurrent = header.for_layers("attention.recurrent_layers", common["num_hidden_layers"])
+        entries["layer_types"] = ["linear_attention" if r else "full_attention" for r in recurrent]
+    if common["model_type"] == "qwen3_5_moe":
+        shared = header.size("expert_shared_feed_forward_length")
+        entries |= header.experts() | {"shared_expert_intermediate_size": shared}
+    return entries
+
+
+def _restore_gguf(config: Config, layer: nnx.Module, edits: Edits) -> None:
+    """In a file, value head h reads key head h % Hk. Ours reads h // (Hv / Hk)."""
+    if not (isinstance(layer, Block) and isinstance(mixer := layer.mixer, GatedDelta)):
+        return
+    (key_heads, key_size), (heads, size) = mixer.keys, mixer.values
+
+    def grouped(x: np.ndarray) -> np.ndarray:
+        return x.reshape(heads // key_heads, key_heads, -1).swapaxes(0, 1).reshape(x.shape)
+
+    def after_keys(x: np.ndarray) -> np.ndarray:
+        keys, values = np.split(x, [2 * key_heads * key_size])
+        return np.concatenate([keys, grouped(values)])
+
+    def columns(x: np.ndarray) -> np.ndarray:
+        return x.reshape(len(x), heads // key_heads, key_heads, -1).swapaxes(1, 2).reshape(x.shape)
+
+    # Newer converters join the four input projections into two.
+    edits.split("attn_qkv_gate.weight", "attn_qkv.weight", "attn_gate.weight", mixer.parts[0])
+    edits.split("ssm_beta_alpha.weight", "ssm_beta.weight", "ssm_alpha.weight", mixer.parts[2])
+    for name in "attn_gate.weight", "ssm_beta.weight", "ssm_alpha.weight", "ssm_dt.bias":
+        edits.change(name, grouped)
+    edits.change("attn_qkv.weight", after_keys)
+    edits.change("ssm_conv1d.weight", after_keys)
+    edits.change("ssm_out.weight", columns, run=size)
+    edits.change("ssm_a", lambda x: np.log(-grouped(x).astype(np.float64)))
+
+
+_ARCHITECTURES = {"qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe"}
 FAMILY = Family(
     {"qwen3_5": DENSE_DEFAULTS, "qwen3_5_moe": MOE_DEFAULTS},
     build,
     TENSORS,
     unused=lambda config: r"(mtp|visual|vision_tower)\..*",
+    presets=PRESETS,
+    gguf=Gguf(_ARCHITECTURES, _from_gguf, _GGUF_TENSORS, _restore_gguf),
+    summed_norms=_summed_by_mlx,
 )

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import psutil
 
-from gatework.checkpoints.checkpoint import packed_bytes
+from gatework.formats.schemes import Scheme
 from gatework.transforms.filling import Filling
 
 _CURE = 'Pass quantize="affine4", a narrower dtype, or a mesh of more devices.'
@@ -31,6 +31,12 @@ def check(source: str, filling: Filling, stored_bytes: Mapping[str, int]) -> Non
             f"The weights of {source} need {needed / 2**30:.3g} GiB on {device}, which has room "
             f"for {free / 2**30:.3g} GiB. {_CURE}"
         )
+
+
+def packed_bytes(count: int, scheme: Scheme) -> int:
+    """For `count` values, with 16-bit scales and biases."""
+    format = scheme.packed_format
+    return count * format.bits // 8 + count // scheme.group_size * 2 * (1 + format.has_biases)
 
 
 @contextlib.contextmanager
