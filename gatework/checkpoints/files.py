@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
@@ -56,21 +57,16 @@ def naming(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def escaping() -> Iterator[None]:
     """Errors quote strings from files, which must not reach a terminal as control characters."""
+    seen = [sys.exception()]  # an error that the caller is handling is not ours to change
     try:
         yield
-    except Exception as error:
-        for each in _chain(error):
-            each.args = tuple(_escaped(x) if isinstance(x, str) else x for x in each.args)
+    except Exception as raised:
+        error: BaseException | None = raised
+        while error and error not in seen:  # a traceback prints the causes too
+            seen.append(error)
+            error.args = tuple(_escaped(x) if isinstance(x, str) else x for x in error.args)
+            error = error.__cause__ or error.__context__
         raise
-
-
-def _chain(error: BaseException | None) -> list[BaseException]:
-    """The error, and those that a traceback would print before it."""
-    chain = []
-    while error is not None and error not in chain:
-        chain.append(error)
-        error = error.__cause__ or error.__context__
-    return chain
 
 
 def _escaped(text: str) -> str:

@@ -70,23 +70,16 @@ def warn_of_overridden(config: Config, defaults: Mapping[str, Any]) -> None:
     outer = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     kind = used.get("rope_type", used.get("type", "default"))
     applied = {**outer, "rope_type": kind, "type": kind, **used}
-    lost = [
-        f"{key}={value!r} in rope_parameters"
-        for key, value in parameters.items()
-        if applied.get(key) != value and key.isidentifier() and not isinstance(value, dict)
-    ]
-    lost += [
-        f"{key}={value!r} at the top level"
-        for key, value in outer.items()
-        if value not in (None, defaults.get(key), applied[key])
-    ]
-    if lost:
-        warnings.warn(
-            f"config: {name} overrides {', '.join(lost)}, so the model runs with "
-            f"rope_type={kind!r} and rope_theta={applied['rope_theta']!r}. State all rope settings "
-            "in rope_parameters alone.",
-            skip_file_prefixes=(str(Path(__file__).parents[1]),),
-        )
+    flat = {k: v for k, v in parameters.items() if not isinstance(v, dict)}
+    changed = {k: v for k, v in outer.items() if v not in (None, defaults.get(k))}
+    for place, stated in ("rope_parameters", flat), ("the top level", changed):
+        if lost := {key: value for key, value in stated.items() if applied.get(key) != value}:
+            warnings.warn(
+                f"config: {name} overrides {lost} from {place}, so the model runs with "
+                f"rope_type={kind!r} and rope_theta={applied['rope_theta']!r}. State all rope "
+                "settings in rope_parameters alone.",
+                skip_file_prefixes=(str(Path(__file__).parents[1]),),
+            )
 
 
 def _llama3_share(rope: Config, turns: np.ndarray) -> np.ndarray:

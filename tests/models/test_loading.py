@@ -340,10 +340,10 @@ def test_generation_settings_in_an_older_config(tmp_path, wrapped):
     [
         (
             {"rope_scaling": {"rope_type": "linear", "factor": 1.0}},
-            "rope_scaling overrides rope_theta=500.0 in rope_parameters.*rope_theta=10000.0",
+            "rope_scaling overrides .'rope_theta': 500.0. from rope_parameters.*rope_theta=10000.0",
             1e4,
         ),
-        ({"rope_theta": 2e6}, "rope_parameters overrides rope_theta=2000000.0 at the top", 500),
+        ({"rope_theta": 2e6}, "rope_parameters overrides .*2000000.0. from the top", 500),
     ],
 )
 def test_rope_settings_that_contradict_each_other(tmp_path, added, message, theta):

@@ -35,9 +35,8 @@ def read(source: Source) -> Checkpoint:
     matches = match(model, form.tensors, tensors, unused, source.name, layouts.LAYERS)
     with blaming(paths[0]):
         tokenizer = vocabulary.tokenizer(metadata, source.name)
-        model.generation_config = Config(
-            vocabulary.generation_config(metadata) | settings.sampling(metadata)
-        )
+        stated = vocabulary.generation_config(metadata) | settings.sampling(metadata)
+        model.generation_config = Config(stated)
 
     counts = collections.Counter[str]()
     for name, tensor in stored.items():
