@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import jax
+import numpy as np
 from jaxtyping import DTypeLike
 from tqdm.auto import tqdm
 
@@ -72,20 +73,21 @@ def load(
             if found.unreachable:  # the cache holds only a part of the repository
                 raise found.unreachable from error
             raise
-        filling = prepare(checkpoint.model, checkpoint.dtype if asked is None else asked)
+        kept = checkpoint.dtype if asked is None else asked
+        filling = prepare(checkpoint.model, kept)
         room.check(found.name, filling, checkpoint.stored_bytes)
         with room.exhaustion_explained(found.name):
-            _fill(filling, checkpoint)
+            _fill(filling, checkpoint, kept)
     return checkpoint.model, checkpoint.tokenizer
 
 
-def _fill(filling: Filling, checkpoint: Checkpoint) -> None:
+def _fill(filling: Filling, checkpoint: Checkpoint, dtype: np.dtype | None) -> None:
     sizes = {path: math.prod(weight.get_value().shape) for path, weight in filling.weights.items()}
     bar = tqdm(
         total=sum(sizes.values()), desc="Loading", unit=" weights", unit_scale=True, leave=False
     )
     with bar:
-        for path, stored in checkpoint.weights(filling.dtype):
+        for path, stored in checkpoint.weights(dtype):
             filling.put(path, _parts(filling, path, stored))
             bar.update(sizes[path])
 
@@ -93,15 +95,15 @@ def _fill(filling: Filling, checkpoint: Checkpoint) -> None:
 def _parts(filling: Filling, path: str, stored: Stored) -> tuple[Any, ...]:
     if not isinstance(stored, Slabs):
         return tuple(p.quantized() if isinstance(p, Packed) else p for p in parts_of(stored))
-    wanted = filling.schemes.get(path)
+    wanted, dtype = filling.schemes.get(path), np.dtype(filling.dtype)
 
     def kept(slab: Part) -> Any:
         if isinstance(slab, Packed):
             if wanted in (None, slab.scheme):
                 return slab.quantized()
-            dense: Any = slab.quantized().dequantize(filling.dtype)
+            dense: Any = slab.quantized().dequantize(dtype)
         else:
-            dense = slab.astype(filling.dtype, copy=False)
+            dense = slab.astype(dtype, copy=False)
         return quantize_array(dense, wanted, path) if wanted else dense
 
     return (stored.joined(kept),)

@@ -75,7 +75,7 @@ _GGUF_TENSORS = GGUF_TENSORS | {
 }
 
 _TINY = TINY | {"layer_types": ["conv", "full_attention"]}
-PRESETS = {
+PRESETS: dict[str, Entries] = {
     "lfm2-8b-a1b": {
         "model_type": "lfm2_moe",
         "num_hidden_layers": 24,
