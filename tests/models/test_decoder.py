@@ -5,14 +5,15 @@ import pytest
 from flax import nnx
 
 import gatework as gw
-from tests.checkpoints import assert_logits, config_of, expected, model_of
+from tests.checkpoints import assert_logits, config_of, expected, model_of, quick_for
 from tests.conftest import kernels_runnable
 
 HYBRID = "qwen3_5_moe"
 
 
-def test_mask_last_only_and_log_probs():
-    model, (tokens, logits) = model_of(HYBRID), expected(HYBRID)
+@pytest.mark.parametrize("name", quick_for(["llama", HYBRID], "llama"))
+def test_mask_last_only_and_log_probs(name):
+    model, (tokens, logits) = model_of(name), expected(name)
     mask = np.array([[0, 0, 1, 1, 0, 1], [1, 1, 1, 1, 0, 0]], bool)
     padded = np.full(mask.shape, 9999)
     padded[mask] = [*tokens[0, :3], *tokens[1, :4]]
@@ -27,13 +28,14 @@ def test_mask_last_only_and_log_probs():
     assert_logits(gw.log_probs(model, padded, mask=mask), masked)
 
 
+@pytest.mark.exhaustive
 def test_log_probs_never_holds_all_logits():
     model = gw.from_config(gw.models.PRESETS["tiny-llama"] | {"vocab_size": 2**16})
     program = jax.jit(gw.log_probs).lower(model, np.zeros((1, 4096), np.int32)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 4096 * 2**16
 
 
-@pytest.mark.parametrize("size", [1, 3, 8, 16])
+@pytest.mark.parametrize("size", quick_for([1, 3, 8, 16], 3))
 def test_a_ring_cache_keeps_its_window(size):
     model, (tokens, logits) = model_of("gemma4"), expected("gemma4")
     cache = model.init_cache(2, 1000)
@@ -57,6 +59,7 @@ def test_extend_leaves_the_cache_usable_and_refuses_to_overflow():
     assert np.isnan(unchecked(full)[0]).all()
 
 
+@pytest.mark.exhaustive
 def test_a_model_runs_through_the_kernels():
     model, (tokens, logits) = gw.replace(model_of(HYBRID), backend="gpu"), expected(HYBRID)
     cache = model.init_cache(1, 8)
@@ -69,6 +72,7 @@ def test_a_model_runs_through_the_kernels():
         assert_logits(np.concatenate([first, second], axis=1), logits[:1, :4])
 
 
+@pytest.mark.exhaustive
 def test_a_step_through_the_inputs_kernel_matches_the_forward_pass():
     sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
     model = gw.from_config(gw.models.PRESETS["tiny-qwen3.5"] | sizes, dtype="float32")
@@ -93,6 +97,7 @@ def test_a_named_backend_is_refused_where_it_cannot_run():
         gw.replace(model, backend="tpu")([[1]])
 
 
+@pytest.mark.exhaustive
 def test_sites_are_captured_patched_and_rounded():
     model, (tokens, logits) = model_of(HYBRID), expected(HYBRID)
     out, sites = gw.capture(model, tokens, "*")
@@ -111,6 +116,7 @@ def test_sites_are_captured_patched_and_rounded():
     assert np.mean(rounded == cast) > 0.99
 
 
+@pytest.mark.exhaustive
 def test_the_policy_rounds_what_is_stored():
     policy = gw.Precision(state="bfloat16", kv_cache="bfloat16")
     model = gw.replace(model_of("qwen3_5"), precision=policy)
@@ -120,6 +126,7 @@ def test_the_policy_rounds_what_is_stored():
     assert model_of("qwen3_5").precision == gw.Precision()
 
 
+@pytest.mark.exhaustive
 def test_selection_bias_stays_float32_in_a_bfloat16_model():
     model = gw.from_config("tiny-lfm2-moe")
     ffn = model.layers[1].ffn
@@ -129,6 +136,7 @@ def test_selection_bias_stays_float32_in_a_bfloat16_model():
     assert sites["layers.1.routing"].indices.tolist() == [[[3, 2]]]
 
 
+@pytest.mark.exhaustive
 def test_lora_stands_in_for_a_linear_layer():
     model, tokens = gw.from_config("tiny-llama"), [[1, 2, 3]]
     before, mixer = model(tokens), model.layers[0].mixer
@@ -154,6 +162,7 @@ def test_presets_have_the_published_sizes(preset, billions):
     assert weights / 1e9 == pytest.approx(billions, abs=0.06)
 
 
+@pytest.mark.exhaustive
 def test_tiny_presets_build_and_follow_their_seed():
     for preset in (name for name in gw.models.PRESETS if name.startswith("tiny")):
         assert jax.eval_shape(lambda m: m([[1, 2]]), gw.from_config(preset)).shape == (1, 2, 256)

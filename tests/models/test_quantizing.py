@@ -20,6 +20,7 @@ def formats(model):
 
 
 @pytest.mark.parametrize(("family", "format"), [("gemma4", "affine4"), ("qwen3.5-moe", "q8_0")])
+@pytest.mark.exhaustive
 def test_a_quantized_model_computes_with_the_dequantized_weights(family, format):
     dense = gw.from_config(f"tiny-{family}", dtype="float32")
     small = gw.quantize(dense, format)
@@ -31,6 +32,7 @@ def test_a_quantized_model_computes_with_the_dequantized_weights(family, format)
     assert_logits(small.extend(TOKENS[:, :1], small.init_cache(1, 4))[0], logits[:, :1])
 
 
+@pytest.mark.exhaustive
 def test_defaults():
     with pytest.warns(match=r"layers\.0\.ffn\.experts\.down \(width 32\) has groups of 32") as seen:
         model = gw.from_config("tiny-qwen3.5-moe", quantize="affine4")
@@ -44,6 +46,7 @@ def test_defaults():
     assert model.embed(TOKENS, model.dtype).dtype == jnp.bfloat16
 
 
+@pytest.mark.exhaustive
 def test_a_width_that_no_group_divides_stays_dense():
     model = gw.from_config(gw.models.PRESETS["tiny-llama"] | {"intermediate_size": 40})
     with pytest.warns(match=r"layers\.1\.ffn\.down\.weight \(width 40\) stays dense"):

@@ -20,11 +20,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:quantize. the group size")
 PROMPTS = [[5, 17, 3, 99, 41, 8, 200, 13, 7, 64, 2], [9, 250, 31]]
 # For each family: a mesh, a format, and whether the quick suite runs it dense or quantized.
 FAMILIES = {
-    "llama": ({"data": 2, "model": 4}, "affine3", "quantized"),
+    "llama": ({"data": 2, "model": 4}, "affine3", "dense"),
     "qwen3": ({"model": 8}, "affine8", None),
     "granitemoe": ({"expert": 8}, "q8_0", None),
     "qwen3.5": ({"data": 4, "model": 2}, "q8_0", None),
-    "qwen3.5-moe": ({"data": 2, "model": 2, "expert": 2}, "affine4", "dense"),
+    "qwen3.5-moe": ({"data": 2, "model": 2, "expert": 2}, "affine4", None),
     "gemma4": ({"data": 2, "model": 2, "expert": 2}, "affine4", None),
     "lfm2": ({"model": 2, "expert": 4}, "affine6", None),
     "lfm2-moe": ({"data": 2, "expert": 4}, "q8_0", None),

@@ -9,6 +9,7 @@ from gatework.formats.sizes import bytes_of
 from gatework.layers.weights import named_weights
 from tests.checkpoints import expected, model_of
 from tests.models.test_sharding import mesh_of
+from tests.references import worst_error
 
 
 def loss(model, tokens):
@@ -19,13 +20,11 @@ def loss(model, tokens):
     "settings",
     [
         lambda: {},
-        pytest.param(
-            lambda: {"remat": True, "mesh": mesh_of(data=2, model=2, expert=2)},
-            marks=pytest.mark.exhaustive,
-        ),
+        lambda: {"remat": True, "mesh": mesh_of(data=2, model=2, expert=2)},
     ],
     ids=["plain", "remat on a mesh"],
 )
+@pytest.mark.exhaustive
 def test_gradients_match_transformers(settings):
     model = gw.replace(model_of("qwen3_5_moe"), **settings())
     gradients = jax.jit(jax.grad(loss))(model, expected("qwen3_5_moe")[0])
@@ -33,6 +32,7 @@ def test_gradients_match_transformers(settings):
     for path, gradient in named_weights(gradients):
         exact = np.asarray(reference.pop(path)[...])
         assert np.linalg.norm(gradient[...] - exact) < 1e-4 * np.linalg.norm(exact), path
+        assert worst_error(gradient[...], exact) < 3e-4, path  # each row of a matrix
     assert not reference
 
 
@@ -48,6 +48,7 @@ def test_remat_keeps_one_array_for_each_layer():
 
 
 @pytest.mark.filterwarnings("ignore:quantize. the group size")
+@pytest.mark.exhaustive
 def test_adapters_train_around_quantized_weights_and_are_saved(tmp_path):
     model = gw.from_config("tiny-granitemoe", quantize="affine4")
     tokens = np.arange(24).reshape(2, 12)
