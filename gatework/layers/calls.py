@@ -20,6 +20,7 @@ type Tokens = Int32[Array, "B T"]
 type Mask = Bool[Array, "B T"] | None
 type Logits = Float[Array, "B T vocabulary"]
 
+PATCHES_KEPT = 16  # kinds of patch whose programs stay in memory
 
 # For programs that run again and again. Only an outermost jit takes them.
 COMPILER_OPTIONS = {
@@ -42,6 +43,18 @@ def program[R](function: Callable[..., R], **jit_options: Any) -> Callable[..., 
     return lambda model, *arrays, **static: state.carried(
         model, jitted(state.flat(model), *arrays, **static)
     )
+
+
+def patched_program[R](function: Callable[..., R], **jit_options: Any) -> Callable[..., R]:
+    """A `program` of (model, patches, ...). Only the latest kinds of patch stay compiled."""
+    plain = program(function, **jit_options)
+    by_kind = functools.lru_cache(PATCHES_KEPT)(lambda _: program(function, **jit_options))
+
+    def call(model: "Decoder", patches: Any, *arrays: Any, **static: Any) -> R:
+        run = plain if patches is None else by_kind(jax.tree.structure(patches))
+        return run(model, patches, *arrays, **static)
+
+    return call
 
 
 def on_its_mesh[R](model: "Decoder", function: Callable[..., R], *arrays: Any) -> R:
