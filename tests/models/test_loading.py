@@ -171,12 +171,15 @@ def test_name_prefixes_and_a_config_saved_on_windows(tmp_path, prefix):
     assert_same_model(tmp_path, "llama")
 
 
-def test_gemma_4_unified(tmp_path):
+def test_gemma_4_unified_has_the_logits_of_transformers():
+    tokens, logits = expected("wrappers/gemma4_unified")
+    assert_logits(model_of("wrappers/gemma4_unified")(tokens), logits)
+
+
+def test_gemma_4_unified_in_its_other_forms_and_with_its_defaults(tmp_path):
     from transformers import Gemma4UnifiedTextConfig
 
     name = "wrappers/gemma4_unified"
-    tokens, logits = expected(name)
-    assert_logits(model_of(name)(tokens), logits)
     assert any("vision_embedder" in key for key in tensors_of(name))
     text = {key: value for key, value in tensors_of(name).items() if "language_model" in key}
     assert_same_model(write(tmp_path, config_of(name)["text_config"], text), name)

@@ -67,8 +67,9 @@ def test_the_bits_are_kept():
         np.testing.assert_array_equal(ours, stored[f"{DOWN}.{leaf}"])
 
 
+@pytest.mark.parametrize("check", quick_for(["weights", "logits"], "weights"))
 @pytest.mark.parametrize("extra", [[], ["language_model.mtp.norm.weight", "vision_tower.a.weight"]])
-def test_the_norm_offset_is_added_once(tmp_path, extra):
+def test_the_norm_offset_is_added_once(tmp_path, extra, check):
     extra = dict.fromkeys(extra, np.ones(3, np.float32))
     assert_same_bits(
         gw.load(write(tmp_path, config_of(QWEN), tensors_of(QWEN) | extra))[0].layers,
@@ -81,8 +82,11 @@ def test_the_norm_offset_is_added_once(tmp_path, extra):
 
     dense = {f"language_model.{k}": as_mlx(k, v) for k, v in tensors_of("qwen3_5").items()}
     model, _ = gw.load(write(tmp_path, config_of("qwen3_5"), dense | extra))
-    tokens, logits = expected("qwen3_5")
-    assert_logits(model(tokens), logits)
+    if check == "logits":
+        tokens, logits = expected("qwen3_5")
+        assert_logits(model(tokens), logits)
+    for pair in zip(jax.tree.leaves(model), jax.tree.leaves(model_of("qwen3_5")), strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-6, rtol=0)
 
 
 def test_a_config_that_leaves_out_the_overrides(tmp_path):
