@@ -1,11 +1,13 @@
 """Where a checkpoint's files are: on disk, or on the Hugging Face Hub."""
 
+import contextlib
 import dataclasses
-import glob
 import os
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
+from gatework import atomic
 from gatework.checkpoints.files import damaged, is_pointer
 
 type Location = str | os.PathLike[str]
@@ -17,6 +19,7 @@ NO_PICKLES = (
 )
 # An export's program is MLIR bytecode, which starts with these bytes, after a short header.
 _MLIR, _HEADER_BYTES = b"ML\xefR", 2**20
+_DOWNLOADS = 8  # files at once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Source:
 def locate(location: Location, revision: str | None) -> Source:
     if not isinstance(location, str | os.PathLike) or location == "":
         raise TypeError(f"source={location!r:.60} must be a Hub id, a folder or a .gguf file.")
-    path = Path(location).expanduser()
+    path = atomic.expanded(location)
     if not path.exists():
         if not isinstance(location, str):
             raise FileNotFoundError(f"There is no folder or file {location}.")
@@ -99,44 +102,65 @@ def _on_hub(location: str, revision: str | None) -> Source:
         owner, name, choice = location.split("/", 2)
         repository = f"{owner}/{name}"
     failures = OSError, errors.HTTPError
-    unreachable, commit = None, revision
 
     def fetch(names: Iterable[str]) -> Path:
-        patterns, offline = list(map(glob.escape, names)), unreachable is not None
         try:
-            return Path(
-                hub.snapshot_download(
-                    repository, revision=commit, allow_patterns=patterns, local_files_only=offline
-                )
-            )
+            return snapshot.fetch(names)
         except failures as error:
-            raise unreachable or _explained(location, revision, error) from error
+            raise _explained(location, revision, error) from error
 
     try:
         utils.validate_repo_id(repository)
-        commit, files = _latest(repository, revision)
+        snapshot = _Snapshot(repository, revision)
+        return Source(location, snapshot.files, fetch, choice or None, True)
     except errors.HFValidationError:
         raise FileNotFoundError(
             f"There is no folder or file {location}, and it is not a Hub id."
         ) from None
     except failures as error:
         unreachable = _explained(location, revision, error)
-        cached = fetch([])  # the cache names a folder for its commit
-        commit, files = cached.name, _names(cached)
-    return Source(location, files, fetch, choice or None, True, unreachable)
+    try:
+        cached = Path(
+            hub.snapshot_download(
+                repository, revision=revision, allow_patterns=[], local_files_only=True
+            )
+        )
+    except failures as error:
+        raise unreachable from error
+    return Source(location, _names(cached), lambda names: cached, choice or None, True, unreachable)
 
 
-def _latest(repository: str, revision: str | None) -> tuple[str, list[str]]:
-    """A commit and its files. All come from that commit, even if the branch then moves."""
-    from huggingface_hub import HfApi, constants
+class _Snapshot:
+    """The commit that `revision` names now. Every file comes from it, whatever is pushed later."""
 
-    api, timeout = HfApi(), constants.HF_HUB_ETAG_TIMEOUT
-    listing = api.model_info(repository, revision=revision, timeout=timeout)
-    # This records the commit in the cache, for loads offline. It has no timeout, so it is second.
-    commit = api.resolve_revision(repository, revision=revision).resolved
-    if commit != listing.sha:
-        listing = api.model_info(repository, revision=commit, timeout=timeout)
-    return commit, _listed(file.rfilename for file in listing.siblings or [])
+    folder: Path  # in the cache, once a file is there
+
+    def __init__(self, repository: str, revision: str | None) -> None:
+        from huggingface_hub import HfApi, constants
+
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
+        info = HfApi().model_info(repository, revision=revision, timeout=timeout)
+        self.repository, self.revision, self.commit = repository, revision or "main", str(info.sha)
+        self.files = _listed(file.rfilename for file in info.siblings or [])
+
+    def fetch(self, names: Iterable[str]) -> Path:
+        """File by file, since some mirrors cannot list a commit's tree for `snapshot_download`."""
+        with ThreadPoolExecutor(_DOWNLOADS) as pool:  # a reader reports any name that is missing
+            list(pool.map(self._download, [name for name in names if name in self.files]))
+        # Offline, the cache finds a branch's commit here. A download by commit does not record it.
+        ref = self.folder.parents[1] / "refs" / self.revision
+        with contextlib.suppress(OSError):  # the cache may be read-only
+            if self.revision != self.commit:
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                with atomic.writing(ref) as file:
+                    file.write(self.commit.encode())
+        return self.folder
+
+    def _download(self, name: str) -> None:
+        from huggingface_hub import hf_hub_download
+
+        path = Path(hf_hub_download(self.repository, name, revision=self.commit))
+        self.folder = path.parents[name.count("/")]
 
 
 def _explained(location: str, revision: str | None, error: Exception) -> OSError:

@@ -59,10 +59,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.reply(404, b"", "RepoNotFound")
         elif revision not in ("", "main", COMMIT, NEXT):
             self.reply(404, b"", "RevisionNotFound")
-        elif action == "tree":
-            entry = {"type": "file", "oid": COMMIT}
-            tree = [entry | {"path": path, "size": len(data)} for path, data in files.items()]
-            self.reply(200, json.dumps(tree).encode())
+        elif action == "tree":  # as some mirrors do
+            self.reply(404, b"")
         elif is_api:
             siblings = [{"rfilename": path} for path in files]
             self.reply(
@@ -127,15 +125,13 @@ def test_only_the_needed_files_are_fetched(hub):
     assert hub.asked == {"m-Q8_0.gguf"}
 
 
-@pytest.mark.parametrize(
-    ("requests", "name"), [(1, "qwen3_5_moe_multimodal"), (2, "llama"), (5, "llama")]
-)
-def test_a_push_during_a_load_mixes_no_commits(hub, requests, name):
-    hub.push_after = requests
-    assert_same_bits(gw.load("owner/dense")[0], model_of(name))
+@pytest.mark.parametrize("requests", [0, 1, 2, 4])
+def test_a_push_during_a_load_mixes_no_commits(hub, requests):
+    hub.push_after, listed = requests, model_of("llama" if requests else "qwen3_5_moe_multimodal")
+    assert_same_bits(gw.load("owner/dense")[0], listed)
     assert hub.requests > requests
     hub.reachable = False
-    assert_same_bits(gw.load("owner/dense")[0], model_of(name))
+    assert_same_bits(gw.load("owner/dense")[0], listed)
 
 
 @pytest.mark.parametrize("choice", [":ud-q6_k", "/UD-Q6_K/m-UD-Q6_K-00001-of-00003.gguf"])
@@ -153,6 +149,15 @@ def test_a_cached_model_loads_offline(hub, monkeypatch, name):
         model, again = gw.load(f"owner/{name}")
         assert_same_bits(model, online)
         assert (again is None) == (tokenizer is None) == (name == "dense")
+
+
+def test_a_load_that_fetches_nothing_leaves_the_cached_commit_in_use(hub):
+    gw.load("owner/dense")
+    hub.push_after = 0
+    with pytest.raises(FileNotFoundError, match="does not name one GGUF model"):
+        gw.load("owner/dense:Q2_K")
+    hub.reachable = False
+    assert_same_bits(gw.load("owner/dense")[0], model_of("llama"))
 
 
 def test_offline_the_cache_never_stands_in_for_what_it_lacks(hub, tmp_path):
