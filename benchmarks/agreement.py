@@ -8,6 +8,7 @@ import numpy as np
 import gatework as gw
 from benchmarks import wall
 from gatework.generation import sampling
+from gatework.generation.options import Settings
 from gatework.generation.programs import COMPILER_OPTIONS, programs_for
 
 CHECKED, CHECKED_STEPS = 512, 64
@@ -17,7 +18,8 @@ def backends(model):
     """What `gw.explain` says of the two programs that generation runs."""
     weights, structure = jax.tree.flatten(model)
     programs, cache = programs_for(structure), model.init_cache(1, 1024)
-    ids, draws = np.zeros((1, 64), np.int32), sampling.resolve("benchmark", model, 1, wall.SAMPLING)
+    ids = np.zeros((1, 64), np.int32)
+    draws = sampling.resolve(Settings("benchmark", model, 1, wall.SAMPLING))
     calls = gw.explain(programs.prefill.__wrapped__, weights, cache, ids, ids[:, 0])
     calls += gw.explain(programs.decode.__wrapped__, weights, cache, ids[:, 0], *draws)
     return " ".join(sorted({f"{call.op}:{call.backend}" for call in calls}))

@@ -5,6 +5,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import gatework as gw
 from gatework.generation import sampling
+from gatework.generation.options import Settings
 from gatework.generation.programs import programs_for
 from gatework.layers.weights import named_weights
 from gatework.transforms.shard import sharding_of
@@ -33,7 +34,7 @@ def compile_generation(config, whole, mesh=None, batch=1, piece=64, capacity=102
         start.compile().output_shardings if mesh else jax.tree.map(lambda _: whole, start.out_info)
     )
     cache = jax.tree.map(placed, start.out_info, layout)
-    draws, top_k = sampling.resolve("test", model, batch, {"top_k": 50, "top_p": 0.9})
+    draws, top_k = sampling.resolve(Settings("test", model, batch, {"top_k": 50, "top_p": 0.9}))
     tokens, last = spec(batch, piece, dtype="int32"), spec(batch, dtype="int32")
     return (
         programs.prefill.lower(weights, cache, *placed((tokens, last), whole)).compile(),

@@ -10,6 +10,8 @@ FILE = "generation_config.json"
 _APPLIED = {
     *("do_sample", "temperature", "top_k", "top_p", "min_p"),
     *("eos_token_id", "stop_strings", "max_new_tokens", "max_length"),
+    *("min_new_tokens", "min_length", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"),
 }
 # These change no token, whatever their value.
 _HARMLESS = {
@@ -25,13 +27,11 @@ _HARMLESS = {
 # These change no token at this value.
 _NEUTRAL = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "typical_p"), 1),
-    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "length_penalty"), 1),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty", "diversity_penalty"), 0),
+    **dict.fromkeys(("encoder_repetition_penalty", "length_penalty", "guidance_scale"), 1),
     **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
-    **dict.fromkeys(("min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("diversity_penalty", "epsilon_cutoff", "eta_cutoff"), 0),
     **dict.fromkeys(("early_stopping", "token_healing", "remove_invalid_values"), False),
     **dict.fromkeys(("penalty_alpha", "mirostat", "xtc_probability"), 0),
-    "guidance_scale": 1,
 }
 # Other runtimes write -1 or 0 for "no limit".
 _LIMITS = "top_k", "max_new_tokens", "max_length"
@@ -48,8 +48,8 @@ def warn_of_the_rest(model: Decoder) -> None:
         not_applied(name)
 
 
-def not_applied(name: str, reason: str = "") -> None:
-    message = f"{name} in {FILE} is not applied{reason and f': {reason}'}."
+def not_applied(name: str, detail: str = "") -> None:
+    message = f"{name} in {FILE} is not applied{detail}."
     warnings.warn(message, skip_file_prefixes=(str(Path(__file__).parent),))
 
 

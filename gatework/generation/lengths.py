@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gatework.generation import defaults
+from gatework.generation.options import Settings
 from gatework.layers import Decoder
 from gatework.layers.inputs import past_context
 from gatework.ops import checks
@@ -13,20 +14,20 @@ type Ends = int | str | Iterable[int | str] | None
 _DEFAULT_NEW_TOKENS = 256
 
 
-def most_new_tokens(op: str, model: Decoder, lengths: Sequence[int], requested: Any) -> list[int]:
+def most_new_tokens(settings: Settings, lengths: Sequence[int]) -> list[int]:
     """For prompts of these lengths."""
-    longest = max(lengths, default=0)
-    room, stored = model.context - longest, defaults.stored(model)
-    if requested is not None:
-        if checks.count(op, "max_new_tokens", requested, minimum=0) > room:
-            what = f"{op}: max_new_tokens={requested} after a prompt of {longest} tokens"
-            raise ValueError(f"{past_context(model, what)} Ask for {room} or fewer.")
-        return [requested] * len(lengths)
-    source = f"{op}: {defaults.FILE}"
-    if "max_new_tokens" in stored or "max_length" not in stored:
-        count = stored.get("max_new_tokens", _DEFAULT_NEW_TOKENS)
-        return [min(checks.count(source, "max_new_tokens", count, minimum=1), room)] * len(lengths)
-    total = checks.count(source, "max_length", stored["max_length"], minimum=1)
+    model, longest = settings.model, max(lengths, default=0)
+    counts = settings.counts("max_new_tokens", _DEFAULT_NEW_TOKENS)
+    if "max_new_tokens" in settings.given:
+        for length, count in sorted(zip(lengths, counts, strict=True), reverse=True):
+            if count > (room := model.context - length):
+                what = f"{settings.op}: max_new_tokens={count} after a prompt of {length} tokens"
+                raise ValueError(f"{past_context(model, what)} Ask for {room} or fewer.")
+        return counts
+    if "max_new_tokens" in settings.stored or "max_length" not in settings.stored:
+        return [min(count, model.context - longest) for count in counts]
+    source = settings.source("max_length")
+    total = checks.count(source, "max_length", settings.stored["max_length"], minimum=1)
     if longest >= total:
         raise ValueError(
             f"{source}: max_length={total} leaves no room after a prompt of {longest} tokens. "

@@ -12,6 +12,8 @@ from jaxtyping import Array, Float, Int32
 from gatework import ops
 from gatework.generation.bursts import burst_length
 from gatework.generation.sampling import Draws
+from gatework.generation.scores import Scores, scored
+from gatework.generation.steering import History, Rules, extended, steered
 from gatework.layers import Cache, Decoder
 from gatework.layers.mesh import Split, on_mesh
 from gatework.layers.state import refusing_state
@@ -26,6 +28,9 @@ COMPILER_OPTIONS = {
     "xla_gpu_autotune_level": 0,
     "xla_cpu_prefer_vector_width": 512,  # the sums of `ops.row_sums` are 16 lanes wide
 }
+
+type Carry = tuple[Cache, Int32[Array, " B"], History, Scores | None]
+type Burst = tuple[Int32[Array, "*steps B"], Scores | None]
 
 
 class Programs(NamedTuple):
@@ -46,41 +51,61 @@ def programs_for(structure: Any) -> Programs:
         program.__name__ = step.__name__
         return jax.jit(program, compiler_options=COMPILER_OPTIONS, **settings)
 
-    def prefill(model: Decoder, cache: Cache, tokens: Array, counts: Array) -> Cache:
-        with refusing_state("generate", model):
-            return model.advance(tokens, counts, cache)[1]
-
-    def decode(
-        model: Decoder, cache: Cache, last: Int32[Array, " B"], draws: Draws | None, top_k: int
-    ) -> tuple[tuple[Cache, Int32[Array, " B"]], Int32[Array, "steps B"] | None]:
-        """Gives the next call's `cache` and `last`, in their memory, and the tokens of a burst."""
-        split = Split(model.mesh, batch=len(last))
-        choose = split.map(
-            functools.partial(_choose, model.backend, top_k), ("batch",) * 3, "batch"
-        )
-
-        def step(carry: tuple[Cache, Array], _: None) -> tuple[tuple[Cache, Array], Array]:
-            logits, cache = _next_logits(model, *carry)
-            tokens = choose(logits, cache.lengths, draws)
-            tokens = split.constrain(tokens, "")  # every host reads every row
-            return (cache, tokens), tokens
-
-        if (steps := burst_length(model)) == 1:
-            return step((cache, last), None)[0], None
-        (cache, last), tokens = lax.scan(step, (cache, last), length=steps)
-        return (model.placed(cache), split.constrain(last, "")), split.constrain(tokens, "")
-
     return Programs(
         jit(Decoder.init_cache, static_argnums=(1, 2)),
         jit(prefill, donate_argnums=1),
-        jit(decode, donate_argnums=(1, 2), static_argnums=4),
+        jit(decode, donate_argnums=(1, 2, 6, 7), static_argnums=4),
     )
 
 
+def prefill(
+    model: Decoder, cache: Cache, tokens: Int32[Array, "B T"], counts: Int32[Array, " B"]
+) -> Cache:
+    with refusing_state("generate", model):
+        return model.advance(tokens, counts, cache)[1]
+
+
+def decode(
+    model: Decoder,
+    cache: Cache,
+    last: Int32[Array, " B"],
+    draws: Draws | None,
+    top_k: int,
+    rules: Rules = Rules(),  # noqa: B008 - a tuple
+    history: History = History(),  # noqa: B008
+    scores: Scores | None = None,
+) -> tuple[Carry, Burst | None]:
+    """Gives what the next call takes, in the same memory, and a burst if it is of several steps."""
+    split = Split(model.mesh, batch=len(last))
+    choose = split.map(functools.partial(_choose, model.backend, top_k), ("batch",) * 3, "batch")
+
+    def step(carry: Carry, _: None) -> tuple[Carry, Burst]:
+        cache, last, history, scores = carry
+        logits, cache = _next_logits(model, cache, last)
+        tokens = choose(steered(logits, cache.lengths, rules, history), cache.lengths, draws)
+        tokens = split.constrain(tokens, "")  # every host reads every row
+        if scores is not None:
+            score = functools.partial(scored, scores.top_tokens.shape[-1])
+            new = split.map(score, ("batch",) * 2, "batch")(logits, tokens)
+            scores = split.constrain(jax.tree.map(_in_place_of, scores, new), "")
+        history = split.constrain(extended(history, cache.lengths, tokens), "")
+        return (cache, tokens, history, scores), (tokens, scores)
+
+    if (steps := burst_length(model)) == 1:
+        return step((cache, last, history, scores), None)[0], None
+    (cache, *others), burst = lax.scan(step, (cache, last, history, scores), length=steps)
+    return (model.placed(cache), *split.constrain(others, "")), split.constrain(burst, "")
+
+
 @functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
-def overwritten(spare: Int32[Array, "1 B"], tokens: Int32[Array, " B"]) -> Int32[Array, "1 B"]:
-    """A copy of `tokens`, in the memory of `spare`."""
-    return tokens + jnp.zeros_like(spare)
+def overwritten(spare: Burst, step: Burst) -> Burst:
+    """One step's results as a burst of one, in the memory of `spare`."""
+    return jax.tree.map(lambda old, new: new + jnp.zeros_like(old), spare, step)
+
+
+def _in_place_of(old: Array, new: Array) -> Array:
+    """jit drops an argument that is never read, and would then allocate a buffer for `new`."""
+    return lax.dynamic_update_slice(old, new, (0,) * old.ndim)
 
 
 def _next_logits(

@@ -1,18 +1,27 @@
-"""Turns a string or a chat into ids."""
+"""Turns a prompt into ids."""
 
+import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-type Prompt = str | Sequence[Mapping[str, Any]]
+import numpy as np
+
+type Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 _PART_TYPES = "text", "input_", "output_text", "image", "audio", "video"
 
 
 def is_one_prompt(prompt: object) -> bool:
-    return isinstance(prompt, Mapping | str) or not isinstance(prompt, Iterable) or _is_chat(prompt)
+    if isinstance(prompt, Mapping | str) or not isinstance(prompt, Iterable):
+        return True
+    return _is_chat(prompt) or _is_ids(prompt)
 
 
 def encode(op: str, tokenizer: Any, prompt: Any, chat_options: Mapping[str, Any]) -> list[int]:
+    if _is_ids(prompt):
+        return np.asarray(prompt).tolist()
+    if tokenizer is None:
+        raise ValueError(f"{op}: tokenizer is None. Pass one, or a prompt that is a list of ids.")
     if isinstance(prompt, str):
         ids = tokenizer.encode(prompt)
         doubled = ids[:2] == [tokenizer.bos_token_id] * 2 and prompt.startswith(tokenizer.bos_token)
@@ -20,11 +29,18 @@ def encode(op: str, tokenizer: Any, prompt: Any, chat_options: Mapping[str, Any]
         return ids[1:] if added else ids
     if not _is_chat(prompt) or not all("role" in message for message in prompt):
         raise TypeError(
-            f"{op}: a prompt is a string or a list of {{'role': ..., 'content': ...}} messages, "
-            f"not {prompt!r:.60}. For ids, use generate_tokens."
+            f"{op}: a prompt is a string, a list of {{'role': ..., 'content': ...}} messages or a "
+            f"list of ids, and not empty; this is {prompt!r:.60}."
         )
     text = _rendered(op, tokenizer, [_with_text(op, message) for message in prompt], chat_options)
     return tokenizer.encode(text, add_special_tokens=False)  # the template writes them itself
+
+
+def _is_ids(prompt: Any) -> bool:
+    if hasattr(prompt, "dtype"):
+        return prompt.ndim == 1 and prompt.dtype.kind in "iu"
+    listed = isinstance(prompt, list | tuple | range) and len(prompt) > 0
+    return listed and all(isinstance(token, numbers.Integral) for token in prompt)
 
 
 def _is_chat(prompt: object) -> bool:

@@ -1,6 +1,7 @@
 """The bytes that each token stands for, and which tokens are left out of text."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 # Special tokens that mark reasoning or a tool call. Without them, thought would run into answer.
@@ -20,24 +21,26 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Spelling:
-    """
+    """With no tokenizer, no token has any bytes.
+
     Attributes:
-        hidden: the ids of the control tokens.
+        controls: the ids that are left out of any text.
+        hidden: those, and the end tokens that are left out of new text.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, ends: Collection[int], special_tokens: bool) -> None:
         self._tokenizer = tokenizer
         self._known: dict[tuple[int, bool], bytes] = {}
-        named = set(tokenizer.all_special_tokens)
-        special = {
-            token: added.content
-            for token, added in tokenizer.added_tokens_decoder.items()
-            if added.special or added.content in named or _CONTROLS.fullmatch(added.content)
-        }
-        self.hidden = {token for token, name in special.items() if not _MARKS.search(name)}
+        special = {} if tokenizer is None else _special_tokens(tokenizer)
+        self.controls = {token for token, name in special.items() if not _MARKS.search(name)}
+        self.hidden = self.controls | set(ends)
+        if special_tokens:
+            self.controls, self.hidden = set(), self.hidden - special.keys()
 
     def of(self, token: int, first: bool = False) -> bytes:
         """SentencePiece drops the space of a text's `first` token, and of no other."""
+        if self._tokenizer is None:
+            return b""
         if (token, first) not in self._known:
             self._known[token, first] = self._spelled(token, first)
         return self._known[token, first]
@@ -53,3 +56,12 @@ class Spelling:
 
     def _decoded(self, *ids: int) -> str:
         return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+
+def _special_tokens(tokenizer: Any) -> dict[int, str]:
+    named = set(tokenizer.all_special_tokens)
+    return {
+        token: added.content
+        for token, added in tokenizer.added_tokens_decoder.items()
+        if added.special or added.content in named or _CONTROLS.fullmatch(added.content)
+    }

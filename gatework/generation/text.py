@@ -5,14 +5,18 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Unpack
 
+import numpy as np
+from jaxtyping import Float, Int32
+
 from gatework.generation import defaults
 from gatework.generation.lengths import Ends, end_tokens
+from gatework.generation.options import Options
 from gatework.generation.prompts import Prompt, encode, is_one_prompt
-from gatework.generation.sampling import Options
 from gatework.generation.spelling import Spelling
 from gatework.generation.tokens import Decoding
 from gatework.generation.transcript import Transcript
 from gatework.layers.decoder import Decoder, require_model
+from gatework.ops import checks
 
 type Stops = str | Iterable[str] | None
 
@@ -21,19 +25,30 @@ type Stops = str | Iterable[str] | None
 class Generation:
     """
     Attributes:
-        text: the new text, without control tokens, up to any stop string.
+        text: the new text, without control tokens, up to any stop string. None if there is no
+            tokenizer.
         tokens: the new ids, with the one that ended the row.
         finish_reason: "stop" at an end token or a stop string, "length" at `max_new_tokens`.
         first_token_seconds: the wait for the first token, with prefill and any compiling.
         tokens_per_second: this row's speed after its first token; None if it has only that.
+        logprobs: with `logprobs=k`, each new token's log probability, by the model's own logits.
+        top_tokens: the k likeliest tokens at each step, best first.
+        top_logprobs: their log probabilities.
     """
 
-    text: str
+    text: str | None
     tokens: list[int]
     finish_reason: Literal["stop", "length"]
     prompt_tokens: int
     first_token_seconds: float | None = dataclasses.field(compare=False)
     tokens_per_second: float | None = dataclasses.field(compare=False)
+    logprobs: Float[np.ndarray, " tokens"] | None = dataclasses.field(default=None, compare=False)
+    top_tokens: Int32[np.ndarray, "tokens k"] | None = dataclasses.field(
+        default=None, compare=False
+    )
+    top_logprobs: Float[np.ndarray, "tokens k"] | None = dataclasses.field(
+        default=None, compare=False
+    )
 
 
 class TextDecoding:
@@ -48,20 +63,22 @@ class TextDecoding:
         stop: Stops = None,
         eos: Ends = None,
         chat_options: Mapping[str, Any] | None = None,
+        special_tokens: bool = False,
+        logprobs: int | None = None,
         **options: Unpack[Options],
     ) -> None:
         require_model(op, model)
-        if tokenizer is None:
-            raise ValueError(f"{op}: tokenizer is None. Pass one, or use generate_tokens with ids.")
-        if not hasattr(tokenizer, "eos_token_id"):
+        if tokenizer is not None and not hasattr(tokenizer, "eos_token_id"):
             raise TypeError(
                 f"{op}: tokenizer is a {type(tokenizer).__name__}, not a transformers one. "
                 f"Call {op}(model, tokenizer, prompt)."
             )
-        stops = _stop_strings(op, model, stop)
+        checks.one_of(op, "special_tokens", special_tokens, (False, True))
+        stops = _stop_strings(op, model, stop, tokenizer)
         ids = [encode(op, tokenizer, prompt, chat_options or {}) for prompt in prompts]
-        ends, spelling = end_tokens(op, model, eos, tokenizer), Spelling(tokenizer)
-        self._decoding = Decoding(op, model, ids, options)
+        ends = end_tokens(op, model, eos, tokenizer)
+        self._decoding = Decoding(op, model, ids, options, ends, logprobs)
+        self._has_text, spelling = tokenizer is not None, Spelling(tokenizer, ends, special_tokens)
         self._transcripts = [Transcript(spelling, prompt, ends, stops) for prompt in ids]
         self._times: list[list[float]] = [[] for _ in ids]
 
@@ -75,18 +92,20 @@ class TextDecoding:
         yield from enumerate(transcript.close() for transcript in self._transcripts)
 
     def results(self) -> list[Generation]:
-        rows = zip(self._transcripts, self._decoding.prompts, self._times, strict=True)
-        return [
-            Generation(
-                transcript.text,
-                transcript.tokens,
-                "stop" if transcript.stopped else "length",
-                len(prompt),
-                times[0] if times else None,
-                (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None,
-            )
-            for transcript, prompt, times in rows
-        ]
+        return [self._result(row) for row in range(len(self._transcripts))]
+
+    def _result(self, row: int) -> Generation:
+        transcript, times = self._transcripts[row], self._times[row]
+        scores: Any = self._decoding.scores_of(row, len(transcript.tokens)) or ()
+        return Generation(
+            transcript.text if self._has_text else None,
+            transcript.tokens,
+            "stop" if transcript.stopped else "length",
+            len(self._decoding.prompts[row]),
+            times[0] if times else None,
+            (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None,
+            *scores,
+        )
 
 
 def generate(
@@ -97,22 +116,42 @@ def generate(
     stop: Stops = None,
     eos: Ends = None,
     chat_options: Mapping[str, Any] | None = None,
+    special_tokens: bool = False,
+    logprobs: int | None = None,
     **options: Unpack[Options],
 ) -> Any:
-    """Continues a string, or answers a list of chat messages. A list of prompts gives a list.
+    """Continues a string or a list of ids, or answers a chat. A list of prompts gives a list.
 
     Args:
+        tokenizer: may be None if every prompt is a list of ids.
         stop: strings that end a row, and are left out of its text.
         eos: the tokens that end a row, as ids or as text. None takes those of the configs and the
             tokenizer.
         chat_options: variables for the chat template, such as `enable_thinking`.
-        options: `max_new_tokens`, `temperature`, `top_k`, `top_p` and `min_p`, whose defaults
-            come from `generation_config.json`; and `seed`, one int or one for each prompt.
+        special_tokens: keeps every special token in the text.
+        logprobs: also gives each token's log probability, and this many of the likeliest tokens.
+        options: the defaults of all but `seed` and `processor` come from `generation_config.json`.
+            `max_new_tokens`, `min_new_tokens`: how long a row may be, and must be.
+            `temperature`, `top_k`, `top_p`, `min_p`, `seed`: the sampler's settings.
+            `logit_bias`, `suppress_tokens`: numbers to add to some ids' logits, and ids to ban.
+            `repetition_penalty`: a factor against each token that is in the prompt or the answer.
+            `presence_penalty`, `frequency_penalty`: taken from the logit of a token in the
+            answer, once and for each time.
+            `processor`: a JAX function from one row's tokens, length and logits to its logits.
     """
     single = is_one_prompt(prompt)
     prompts: Any = [prompt] if single else prompt
     decoding = TextDecoding(
-        "generate", model, tokenizer, prompts, stop, eos, chat_options, **options
+        "generate",
+        model,
+        tokenizer,
+        prompts,
+        stop,
+        eos,
+        chat_options,
+        special_tokens,
+        logprobs,
+        **options,
     )
     for _ in decoding:
         pass
@@ -127,18 +166,23 @@ def stream(
     stop: Stops = None,
     eos: Ends = None,
     chat_options: Mapping[str, Any] | None = None,
+    special_tokens: bool = False,
     **options: Unpack[Options],
 ) -> Iterator[str]:
     """Gives the text of `generate` for one prompt, piece by piece."""
     if not is_one_prompt(prompt):
-        raise TypeError("stream: prompt must be one string or one chat; generate takes a batch.")
+        raise TypeError("stream: there must be one prompt; generate takes a batch.")
+    if tokenizer is None:
+        raise ValueError("stream: tokenizer is None. Pass one, or use generate with ids.")
+    if "logprobs" in options:
+        raise TypeError("stream: it gives only text, so pass logprobs to generate.")
     decoding = TextDecoding(
-        "stream", model, tokenizer, [prompt], stop, eos, chat_options, **options
+        "stream", model, tokenizer, [prompt], stop, eos, chat_options, special_tokens, **options
     )
     return (text for _, text in decoding if text)
 
 
-def _stop_strings(op: str, model: Decoder, stop: Any) -> list[str]:
+def _stop_strings(op: str, model: Decoder, stop: Any, tokenizer: Any) -> list[str]:
     name = "stop"
     if stop is None:
         name, stop = (
@@ -148,4 +192,8 @@ def _stop_strings(op: str, model: Decoder, stop: Any) -> list[str]:
     stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
     if not all(isinstance(text, str) and text for text in stops):
         raise ValueError(f"{op}: {name}={stop!r} must hold strings that are not empty.")
+    if stops and tokenizer is None:
+        if name == "stop":
+            raise ValueError(f"{op}: stop needs a tokenizer. Pass one, or end rows with eos.")
+        defaults.not_applied("stop_strings", " without a tokenizer")
     return stops

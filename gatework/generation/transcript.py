@@ -27,20 +27,19 @@ class Transcript:
         self._held: list[_Letter] = []
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         # The text continues the prompt's, which may end inside a character.
-        shown = [token for token in prompt if token not in spelling.hidden]
+        shown = [token for token in prompt if token not in spelling.controls]
         self._utf8.decode(b"".join(map(spelling.of, shown[-_CHARACTER_BYTES:])))
         self._first = not shown
 
     def add(self, token: int) -> str:
         self.tokens.append(token)
-        ends = token in self._ends
-        if ends or token in self._spelling.hidden:
+        self.stopped = ends = token in self._ends
+        if token in self._spelling.hidden:
             self._hold(self._utf8.decode(b"", final=True) if ends else "", shown=True)
             self._hold(self._spelling.of(token).decode(errors="replace"), shown=False)
         else:
-            self._hold(self._utf8.decode(self._spelling.of(token, self._first)), shown=True)
+            self._hold(self._utf8.decode(self._spelling.of(token, self._first), ends), shown=True)
             self._first = False
-        self.stopped = ends
         return self._release(final=ends)
 
     def close(self) -> str:

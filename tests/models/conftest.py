@@ -1,11 +1,17 @@
 import contextlib
+import functools
 
 import jax
 import numpy as np
 import pytest
 import tokenizers
 
+import gatework as gw
+from gatework.generation import programs
 from gatework.generation import tokens as engine
+from gatework.layers.weights import named_weights
+from gatework.models.config import Config
+from gatework.models.registry import resolve
 from tests.checkpoints import config_of, tensors_of, write
 
 BOS, EOS = 256, 257
@@ -24,7 +30,50 @@ def counting_compiles():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.fixture(scope="module")
+def drawn(entries):
+    """A float32 model whose weights come from NumPy, so that making it compiles nothing."""
+    family, config = resolve(entries)
+    model, rng = family.build(config), np.random.default_rng(0)
+    for _, weight in named_weights(model):
+        shape = weight.get_value().shape
+        values = rng.normal(0, shape[-1] ** -0.5, shape) + (len(shape) == 1)
+        weight.set_value(jax.device_put(np.float32(values)))
+    return model
+
+
+def configured(model, **entries):
+    model = gw.replace(model)
+    model.generation_config = Config(entries)
+    return model
+
+
+def watching_decode(monkeypatch, model, watch):
+    """Each call of the decode program becomes `watch(program, *arguments)`."""
+    own = programs.programs_for(jax.tree.structure(model))
+    watched = own._replace(decode=functools.partial(watch, own.decode))
+    monkeypatch.setattr(engine, "programs_for", lambda _: watched)
+
+
+@pytest.fixture
+def burst_of(monkeypatch):
+    """Sets the steps in a burst. Programs compiled for it are kept from other tests."""
+
+    def choose(steps):
+        monkeypatch.setattr(programs, "burst_length", lambda _: steps)
+        fresh = functools.cache(programs.programs_for.__wrapped__)
+        monkeypatch.setattr(engine, "programs_for", fresh)
+
+    return choose
+
+
+@pytest.fixture(scope="session")
+def model():
+    """One for all tests of generation, so that they share its programs."""
+    sizes = {"vocab_size": 258, "num_hidden_layers": 1}
+    return drawn(gw.models.PRESETS["tiny-llama"] | sizes)
+
+
+@pytest.fixture(scope="session")
 def tokenizer():
     """One token for each byte, then BOS and EOS. Both encoding and the chat template add BOS."""
     from transformers import PreTrainedTokenizerFast

@@ -71,6 +71,9 @@ def test_other_encodings_are_refused_by_name(tmp_path, encoding):
         (["generate"], "standard input is empty"),
         (["generate", "q", "--raw", "--system", "s"], "--raw"),
         (["compare"], "nothing to compare"),
+        (["generate", "q", "--logprobs", "2"], "needs --json"),
+        (["generate", "q", "--logit-bias", "the"], "as in 42=-1.5"),
+        (["generate", "q", "--repetition-penalty", "0"], "repetition_penalty=0"),
         (["compare", "--dtype", "float16", "--plot", "errors.txt"], "no kind of picture"),
     ],
 )
@@ -80,6 +83,7 @@ def test_errors_are_one_message(folder, arguments, message):
     assert message in result.stderr.rpartition("gatework: ")[2]
 
 
+@pytest.mark.exhaustive
 def test_convert_and_compare(folder, tmp_path_factory):
     saved = tmp_path_factory.mktemp("saved") / "small"
     assert run("convert", folder, saved, "--quantize", "q8_0").exit_code == 0
@@ -95,6 +99,19 @@ def test_convert_and_compare(folder, tmp_path_factory):
     p, q = (np.exp(np.float64(model(tokens))) for model in (gw.load(folder)[0], small))
     p, q = p / p.sum(-1, keepdims=True), q / q.sum(-1, keepdims=True)
     assert report["kl"] == pytest.approx((p * np.log(p / q)).sum(-1).mean(), rel=0.02)
+
+
+@pytest.mark.exhaustive
+def test_flags_steer_the_step(folder):
+    flags = "--logit-bias 97=900 --logit-bias 98=800 --logit-bias 99=999 --logit-bias 257=2000"
+    flags += " --suppress-tokens 99 --min-new-tokens 3 --presence-penalty 90 --frequency-penalty 50"
+    flags += " --repetition-penalty 1.01 --special-tokens --logprobs 2 --json --raw"
+    result = json.loads(run("generate", folder, "q", *flags.split()).stdout)
+    assert result["text"] == "aba</s>"
+    logits = np.float64(gw.load(folder)[0]([[BOS, *b"qaba"]]))[0, 1:]
+    wanted = logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
+    np.testing.assert_allclose(result["logprobs"], wanted[range(4), result["tokens"]], atol=1e-4)
+    assert result["top_tokens"] == np.argsort(-wanted)[:, :2].tolist()
 
 
 def test_compare_refuses_other_token_ids(folder, tmp_path_factory):
@@ -150,6 +167,7 @@ def test_convert_refuses_a_strangers_folder_before_loading(folder):
     assert result.exit_code == 1 and "is not a gatework checkpoint" in result.stderr
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
 def test_a_running_command_ends_cleanly(folder, ending):
     options = ["--max-new-tokens", "50", "--temperature", "9", "--top-k", "99", "--seed", "1"]

@@ -10,18 +10,16 @@ import pytest
 from flax import nnx
 
 import gatework as gw
-from gatework.generation import bursts, programs
+from gatework.generation import bursts, programs, sampling
+from gatework.generation.options import Settings
 from gatework.models.config import Config
-from tests.checkpoints import config_of, expected, model_of, tensors_of, write
-from tests.models.conftest import BOS, EOS, counting_compiles
+from tests.checkpoints import config_of, expected, model_of, quick_for, tensors_of, write
+from tests.models.conftest import BOS, EOS, configured, counting_compiles, drawn
 
 
-@pytest.fixture(scope="module")
-def model():
-    return gw.from_config(gw.models.PRESETS["tiny-llama"] | {"vocab_size": 258}, dtype="float32")
-
-
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_e_multimodal", "lfm2_moe"])
+@pytest.mark.parametrize(
+    "name", quick_for(["qwen3_5_moe", "gemma4_e_multimodal", "lfm2_moe"], "lfm2_moe")
+)
 def test_greedy_batches_follow_the_forward_pass(name):
     model, (tokens, logits) = model_of(name), expected(name)
     prompts = [tokens[0, :1], tokens[1, :20]]
@@ -33,6 +31,7 @@ def test_greedy_batches_follow_the_forward_pass(name):
     assert rows == [best[0, :12].tolist(), best[1, 19:31].tolist()]
 
 
+@pytest.mark.exhaustive
 def test_a_hundred_lengths_compile_few_programs():
     model = gw.from_config(gw.models.PRESETS["tiny-llama"] | {"num_hidden_layers": 1})
     lengths = np.unique(np.geomspace(1, 2048, 140).astype(int))
@@ -48,29 +47,25 @@ def test_a_hundred_lengths_compile_few_programs():
 
 
 @pytest.mark.parametrize(
-    "preset",
-    [
-        "tiny-llama",
-        *(
-            pytest.param(name, marks=pytest.mark.exhaustive)
-            for name in ("tiny-qwen3.5-moe", "tiny-gemma4")
-        ),
-    ],
+    "preset", quick_for(["tiny-llama", "tiny-qwen3.5-moe", "tiny-gemma4"], "tiny-llama")
 )
-def test_tokens_do_not_depend_on_the_length_of_a_burst(monkeypatch, preset):
+def test_tokens_do_not_depend_on_the_length_of_a_burst(burst_of, preset):
     """The longer burst runs past the end of the context."""
-    model = gw.from_config(gw.models.PRESETS[preset] | {"max_position_embeddings": 12})
+    sizes = {"max_position_embeddings": 12}
+    if preset == "tiny-llama":
+        model = drawn(gw.models.PRESETS[preset] | sizes | {"num_hidden_layers": 1})
+    else:
+        model = gw.from_config(gw.models.PRESETS[preset] | sizes)
 
     def tokens(steps):
-        monkeypatch.setattr(programs, "burst_length", lambda _: steps)
-        programs.programs_for.cache_clear()
+        burst_of(steps)
         return gw.generate_tokens(model, [[5, 6, 7], [8]], eos=(), temperature=1.0, seed=0)
 
     one_by_one = tokens(1)
     assert tokens(4) == one_by_one and np.shape(one_by_one) == (2, 9)
-    programs.programs_for.cache_clear()
 
 
+@pytest.mark.exhaustive
 def test_single_steps_move_no_buffer(monkeypatch):
     monkeypatch.setattr(programs, "burst_length", lambda _: 1)
     model, seen = gw.from_config(gw.models.PRESETS["tiny-qwen3.5"] | {"vocab_size": 99}), []
@@ -88,6 +83,7 @@ def test_single_steps_move_no_buffer(monkeypatch):
     assert len(seen) == 4 and seen[1] == seen[2] == seen[3]
 
 
+@pytest.mark.exhaustive
 def test_bursts_are_long_only_where_a_step_is_short(monkeypatch):
     monkeypatch.setattr(bursts, "why_not_hopper", lambda: None)
     dense = jax.eval_shape(lambda: gw.from_config("qwen3.5-9b"))
@@ -108,7 +104,7 @@ def test_seeds_do_not_depend_on_batch_position(model):
     assert len({tuple(row) for row in rows([[1, 2, 3]] * 3, 7)}) == 3
 
 
-@pytest.mark.parametrize("top_k", [1, 7, 257])
+@pytest.mark.parametrize("top_k", quick_for([1, 7, 257], 7))
 def test_any_top_k_draws_by_the_rule(model, top_k):
     """At this temperature the tokens that are kept are equally likely."""
     settings = {"temperature": 1e9, "top_k": top_k, "seed": 0}
@@ -121,6 +117,7 @@ def test_any_top_k_draws_by_the_rule(model, top_k):
     assert ((least <= ranks) & (ranks <= most)).all() and ranks.max() < top_k
 
 
+@pytest.mark.exhaustive
 def test_sampling_defaults_come_from_the_checkpoint(tmp_path):
     write(tmp_path, config_of("llama"), tensors_of("llama"))
     defaults = {"do_sample": True, "temperature": 5.0, "top_k": 9, "max_new_tokens": 6}
@@ -134,19 +131,15 @@ def test_sampling_defaults_come_from_the_checkpoint(tmp_path):
     assert stored != row(model_of("llama"), max_new_tokens=6)
 
 
-def configured(model, **entries):
-    model = gw.replace(model)
-    model.generation_config = Config(entries)
-    return model
+def test_stored_numbers_are_read_as_meant(model, script):
+    def row(model):
+        return gw.generate_tokens(model, [[3]], eos=())[0]
 
-
-def test_stored_numbers_are_read_as_meant(model):
-    def row(model, **options):
-        return gw.generate_tokens(model, [[3]], seed=0, eos=(), **options)
-
+    script(range(9))
+    assert row(configured(model, max_new_tokens=6.0)) == [0, 1, 2, 3, 4, 5]
     for stored, meant in (50.0, 50), (-1, 0):
-        loose = configured(model, do_sample=True, temperature=5, top_k=stored, max_new_tokens=6.0)
-        assert row(loose) == row(model, temperature=5.0, top_k=meant, max_new_tokens=6)
+        loose = configured(model, do_sample=True, top_k=stored)
+        assert sampling.resolve(Settings("test", loose, 1, {}))[1] == meant
     for name, value in {"top_k": 2.5, "max_new_tokens": "9", "top_p": 2, "do_sample": "no"}.items():
         with pytest.raises((TypeError, ValueError), match=rf"generation_config\.json: {name}="):
             row(configured(model, **{name: value}))
@@ -186,6 +179,14 @@ def test_every_stored_setting_that_is_not_applied_is_named(model, script):
     assert named(**matter, use_cache=False, pad_token_id=0) == matter.keys()
 
 
+@pytest.mark.exhaustive
+def test_generation_runs_eagerly_without_jit(model):
+    options = {"max_new_tokens": 2, "eos": (), "temperature": 5.0, "seed": 0, "presence_penalty": 1}
+    compiled = gw.generate_tokens(model, [[1, 2, 3]], **options)
+    with jax.disable_jit():
+        assert gw.generate_tokens(model, [[1, 2, 3]], **options) == compiled
+
+
 def test_each_end_token_stops_its_own_row(model, tokenizer, script):
     model = gw.replace(model)
     model.generation_config = Config({"eos_token_id": [1, 106]})
@@ -201,7 +202,7 @@ def test_each_end_token_stops_its_own_row(model, tokenizer, script):
 
 def test_end_tokens_of_a_wrapper_and_its_text_config_both_count(script):
     text = gw.models.PRESETS["tiny-gemma4"] | {"eos_token_id": 1}
-    model = gw.from_config({"model_type": "gemma4", "text_config": text, "eos_token_id": [106]})
+    model = drawn({"model_type": "gemma4", "text_config": text, "eos_token_id": [106]})
     script([1, 5], [106, 5], [7, 5])
     assert gw.generate_tokens(model, [[0]] * 3) == [[1], [106], [7, 5]]
 
@@ -232,7 +233,7 @@ def test_streams_whole_characters_and_no_stop_string(
 
 
 @pytest.mark.parametrize(("prompt", "burst"), [([1, 2], 1), ([1], 1), ([1], 3)])
-def test_a_module_that_changes_its_state_is_refused(model, monkeypatch, prompt, burst):
+def test_a_module_that_changes_its_state_is_refused(model, burst_of, prompt, burst):
     class Counting(nnx.Module):
         def __init__(self):
             self.calls = nnx.Variable(jax.numpy.zeros(()))
@@ -241,7 +242,7 @@ def test_a_module_that_changes_its_state_is_refused(model, monkeypatch, prompt, 
             self.calls[...] += 1
             return x
 
-    monkeypatch.setattr(programs, "burst_length", lambda _: burst)
+    burst_of(burst)
     model = gw.replace(model)
     model.layers[0].ffn_norm = Counting()
     with pytest.raises(ValueError, match=r"layers\.0\.ffn_norm\.calls changes as the model runs"):

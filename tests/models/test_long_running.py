@@ -13,12 +13,6 @@ from gatework.generation import tokens as engine
 from tests.models.conftest import counting_compiles
 
 
-@pytest.fixture(scope="module")
-def model():
-    sizes = {"vocab_size": 258, "num_hidden_layers": 1, "max_position_embeddings": 256}
-    return gw.from_config(gw.models.PRESETS["tiny-llama"] | sizes, dtype="float32")
-
-
 def requests(seed, count):
     rng = np.random.default_rng(seed)
     for _ in range(count):
@@ -49,6 +43,7 @@ def test_a_thousand_calls_leave_memory_and_programs_flat(model, tokenizer):
     assert later[0] <= arrays and later[1] < objects + 500 and later[2] < resident + 16 * 2**20
 
 
+@pytest.mark.exhaustive
 def test_threads_get_what_they_get_alone(model, tokenizer):
     def answer(request):
         return gw.generate(model, tokenizer, **request | {"max_new_tokens": 12})

@@ -11,7 +11,7 @@ import gatework as gw
 from gatework.checkpoints import tokenizer as files
 from gatework.checkpoints.gguf import vocabulary
 from tests.checkpoints import FIXTURES
-from tests.models.conftest import BOS, EOS
+from tests.models.conftest import BOS, EOS, drawn
 
 CHAT = [{"role": "user", "content": "a"}]
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0a1b\nsize 2507\n"
@@ -71,7 +71,7 @@ def from_gguf(core, kind, **stated):
 
 @pytest.fixture(scope="module")
 def model():
-    return gw.from_config(gw.models.PRESETS["tiny-llama"] | {"vocab_size": 300})
+    return drawn(gw.models.PRESETS["tiny-llama"] | {"vocab_size": 300})
 
 
 @pytest.fixture(scope="module", params=["tokenizer.json", "gguf"])
