@@ -93,8 +93,8 @@ def decode(
 
     if (steps := burst_length(model)) == 1:
         return step((cache, last, history, scores), None)[0], None
-    (cache, *others), burst = lax.scan(step, (cache, last, history, scores), length=steps)
-    return (model.placed(cache), *split.constrain(others, "")), split.constrain(burst, "")
+    carry, burst = lax.scan(step, (cache, last, history, scores), length=steps)
+    return (model.placed(carry[0]), *split.constrain(carry[1:], "")), split.constrain(burst, "")
 
 
 @functools.partial(jax.jit, donate_argnums=0, keep_unused=True)

@@ -66,7 +66,7 @@ def _bias(settings: Settings) -> Float[np.ndarray, " vocabulary"]:
     # JSON's keys are strings.
     keys = [int(key) if isinstance(key, str) and key.isdecimal() else key for key in entries]
     ids, values = _ids(source, "logit_bias", keys), list(entries.values())
-    check_ids(source, settings.model, "logit_bias's token", ids)
+    check_ids(source, settings.model, "logit_bias's token", np.array(ids))
     checks.within(source, "logit_bias", values, lambda x: x <= _FLOAT32.max, "finite or -inf")
     bias = np.zeros(settings.model.vocabulary, np.float32)
     bias[ids] = values
@@ -76,7 +76,7 @@ def _bias(settings: Settings) -> Float[np.ndarray, " vocabulary"]:
 def _listed(settings: Settings, name: str) -> Bool[np.ndarray, " vocabulary"]:
     ids = _ids(settings.source(name), name, settings.get(name, ()))
     if name in settings.given:  # a checkpoint may list ids that only its other parts have
-        check_ids(settings.op, settings.model, name, ids)
+        check_ids(settings.op, settings.model, name, np.array(ids))
     return _mask(settings, ids)
 
 
@@ -93,7 +93,7 @@ def _bad_words(settings: Settings, ends: Collection[int]) -> Bool[np.ndarray, " 
 
 def _ids(source: str, name: str, values: Any) -> list[int]:
     listed = values.tolist() if hasattr(values, "tolist") else values
-    ids = list(listed) if isinstance(listed, Iterable) else [None]
+    ids: list[Any] = list(listed) if isinstance(listed, Iterable) else [None]
     if not all(
         isinstance(token, numbers.Integral) and not isinstance(token, bool) for token in ids
     ):
