@@ -9,7 +9,8 @@ import gatework as gw
 from benchmarks import wall
 from gatework.generation import sampling
 from gatework.generation.options import Settings
-from gatework.generation.programs import COMPILER_OPTIONS, programs_for
+from gatework.generation.programs import programs_for
+from gatework.layers.calls import COMPILER_OPTIONS
 
 CHECKED, CHECKED_STEPS = 512, 64
 

@@ -16,7 +16,7 @@ from benchmarks import agreement, wall
 from benchmarks.timing import timed
 from gatework.formats.sizes import bytes_of
 from gatework.generation.bursts import active_bytes
-from gatework.generation.programs import capacity_for
+from gatework.generation.sizing import capacity_for
 
 PARTS = "first", "decode", "prefill", "scaling", "agreement"
 LARGE_BATCH, LONG_CONTEXT = 32, 32768
@@ -38,27 +38,33 @@ def memory(model, batch, length):
     return f"{held}, peak so far {peak / 1e9:.2f} GB ({peak / (bytes_of(model) + cache):.3f}x)"
 
 
+def add_model_arguments(parser):
+    parser.add_argument("model", help="a preset, a Hub id or a folder")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--quantize", help="a format, such as q8_0 or affine4")
+    parser.add_argument("--layers", type=int, help="keeps only a preset's first layers")
+
+
 def build(arguments):
+    jax.config.update("jax_enable_compilation_cache", "JAX_COMPILATION_CACHE_DIR" in os.environ)
     options = {"dtype": arguments.dtype, "quantize": arguments.quantize}
-    if arguments.model not in gw.models.PRESETS:
-        return gw.load(arguments.model, **options)[0]
-    depth = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
-    return gw.from_config(gw.models.PRESETS[arguments.model] | depth, **options)
+    if arguments.model in gw.models.PRESETS:
+        depth = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
+        model = gw.from_config(gw.models.PRESETS[arguments.model] | depth, **options)
+    else:
+        model = gw.load(arguments.model, **options)[0]
+    print(f"{arguments.model}, {arguments.quantize or model.dtype}, {jax.devices()[0].device_kind}")
+    return jax.block_until_ready(model)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a preset, a Hub id or a folder")
+    add_model_arguments(parser)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=set(PARTS) - {"scaling"})
     parser.add_argument("--prompt-tokens", type=int, default=8192)
-    parser.add_argument("--dtype", default="bfloat16")
-    parser.add_argument("--quantize", help="a format, such as q8_0 or affine4")
-    parser.add_argument("--layers", type=int, help="keeps only a preset's first layers")
     arguments = parser.parse_args()
-    jax.config.update("jax_enable_compilation_cache", "JAX_COMPILATION_CACHE_DIR" in os.environ)
-    model = jax.block_until_ready(build(arguments))
+    model = build(arguments)
     generate, short = wall.by_gatework(model), wall.prompts(model.vocabulary)
-    print(f"{arguments.model}, {arguments.quantize or model.dtype}, {jax.devices()[0].device_kind}")
     if "first" in arguments.parts:
         print(f"first two tokens, with compiling: {wall.seconds(generate, short, 2):.1f} s")
     if "decode" in arguments.parts:

@@ -2,12 +2,14 @@
 
 python -m benchmarks.models_peer prefill
 python -m benchmarks.models_peer decode
+python -m benchmarks.models_peer ragged
 """
 
 import argparse
 import importlib.metadata
 import sys
 
+import numpy as np
 import torch
 
 from benchmarks import wall
@@ -15,7 +17,7 @@ from benchmarks import wall
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=["decode", "prefill"])
+    parser.add_argument("parts", nargs="+", choices=["decode", "prefill", "ragged"])
     parser.add_argument("--without-fla", action="store_true")
     parser.add_argument("--layers", type=int, default=32)
     arguments = parser.parse_args()
@@ -39,6 +41,23 @@ def main():
         long = wall.prompts(config.vocab_size, 8192)
         seconds = wall.warm_seconds(wall.by_transformers(model), long, 1)
         print(f"first token after 8192: {1000 * seconds:.0f} ms")
+    if "ragged" in arguments.parts:
+        ragged(model, config.vocab_size)
+
+
+def ragged(model, vocabulary, batch=32):
+    """The first prompts of `benchmarks.serving`'s 1024, as one batch that is padded on the left."""
+    prompts, answers = (each[:batch] for each in wall.ragged(vocabulary, 1024))
+    longest = max(map(len, prompts))
+    ids = np.array([np.pad(row + 1, (longest - len(row), 0)) for row in prompts])
+    generate = wall.by_transformers(model, attention_mask=torch.tensor(ids > 0).long().cuda())
+    generate(ids := np.maximum(ids - 1, 0), 2)
+    seconds = wall.seconds(generate, ids, int(answers.max()))
+    print(
+        f"{batch} ragged prompts of {sum(map(len, prompts))} tokens, and {answers.sum()} new",
+        end="",
+    )
+    print(f": {seconds:.1f} s, {answers.sum() / seconds:.0f} new tokens/s")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Wall times of `generate(prompts, new_tokens)`, for gatework and for transformers alike."""
 
 import time
+import timeit
 
 import numpy as np
 
@@ -13,6 +14,20 @@ def prompts(vocabulary, length=SHORT, batch=1):
     return np.random.default_rng(0).integers(vocabulary, size=(batch, length))
 
 
+def ragged(vocabulary, count):
+    """Prompts of ordinary, uneven lengths, and the length of each one's answer."""
+    rng = np.random.default_rng(0)
+    lengths = np.clip(rng.lognormal(5, 1, count), 8, 1900).astype(int)
+    answers = np.maximum(rng.lognormal(5, 0.8, count), 1).astype(int)
+    return [rng.integers(vocabulary, size=length) for length in lengths], answers
+
+
+def best_of_three(call):
+    """Seconds, after one call that compiles."""
+    call()
+    return min(timeit.repeat(call, number=1, repeat=3))
+
+
 def seconds(generate, prompts, new_tokens):
     start = time.perf_counter()
     assert np.shape(generate(prompts, new_tokens)) == (len(prompts), new_tokens)
@@ -20,9 +35,7 @@ def seconds(generate, prompts, new_tokens):
 
 
 def warm_seconds(generate, prompts, new_tokens):
-    """The best of three, after one that compiles."""
-    generate(prompts, new_tokens)
-    return min(seconds(generate, prompts, new_tokens) for _ in range(3))
+    return best_of_three(lambda: seconds(generate, prompts, new_tokens))
 
 
 def step_seconds(generate, prompts, steps=STEPS):
@@ -30,11 +43,11 @@ def step_seconds(generate, prompts, steps=STEPS):
     return (many - few) / steps
 
 
-def by_gatework(model):
+def by_gatework(model, **options):
     import gatework as gw
 
     return lambda prompts, count: gw.generate_tokens(
-        model, prompts, max_new_tokens=count, eos=(), seed=0, **SAMPLING
+        model, prompts, max_new_tokens=count, eos=(), seed=0, **SAMPLING, **options
     )
 
 

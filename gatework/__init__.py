@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from gatework.checkpoints import load, save
     from gatework.environment import info
     from gatework.formats import Precision, Quantized
-    from gatework.generation import Generation, generate, generate_tokens, stream
+    from gatework.generation import Generation, PromptCache, generate, generate_tokens, stream
     from gatework.models import from_config
     from gatework.ops.explain import explain
     from gatework.transforms.capture import capture
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Generation",
     "Precision",
+    "PromptCache",
     "Quantized",
     "capture",
     "explain",
@@ -47,7 +48,7 @@ _HOMES = {
     "checkpoints": ("load", "save"),
     "environment": ("info",),
     "formats": ("Precision", "Quantized"),
-    "generation": ("Generation", "generate", "generate_tokens", "stream"),
+    "generation": ("Generation", "PromptCache", "generate", "generate_tokens", "stream"),
     "models": ("from_config",),
     "ops.explain": ("explain",),
     "transforms.capture": ("capture",),

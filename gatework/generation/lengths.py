@@ -6,7 +6,6 @@ from typing import Any
 from gatework.generation import defaults
 from gatework.generation.options import Settings
 from gatework.layers import Decoder
-from gatework.layers.inputs import past_context
 from gatework.ops import checks
 
 type Ends = int | str | Iterable[int | str] | None
@@ -22,7 +21,7 @@ def most_new_tokens(settings: Settings, lengths: Sequence[int]) -> list[int]:
         for length, count in sorted(zip(lengths, counts, strict=True), reverse=True):
             if count > (room := model.context - length):
                 what = f"{settings.op}: max_new_tokens={count} after a prompt of {length} tokens"
-                raise ValueError(f"{past_context(model, what)} Ask for {room} or fewer.")
+                raise ValueError(f"{model.past_context(what)} Ask for {room} or fewer.")
         return counts
     if "max_new_tokens" in settings.stored or "max_length" not in settings.stored:
         return [min(count, model.context - longest) for count in counts]

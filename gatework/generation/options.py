@@ -7,7 +7,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int32
 
 from gatework.generation import defaults
+from gatework.generation.prompt_cache import PromptCache
 from gatework.layers import Decoder
+from gatework.layers.patching import PatchLike
 from gatework.ops import checks
 
 type Processor = Callable[
@@ -32,6 +34,10 @@ class Options(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     suppress_tokens: Iterable[int] | None
     processor: Processor | None
+    n: int | None
+    batch_size: int | None
+    cache: PromptCache | None
+    patch: PatchLike | None
 
 
 class Settings:

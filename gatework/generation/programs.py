@@ -1,68 +1,149 @@
-"""The compiled programs of generation, and the few shapes that they are compiled for."""
+"""The compiled programs of generation."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Bool, Float, Int32
 
 from gatework import ops
 from gatework.generation.bursts import burst_length
 from gatework.generation.sampling import Draws
 from gatework.generation.scores import Scores, scored
-from gatework.generation.steering import History, Rules, extended, steered
-from gatework.layers import Cache, Decoder
+from gatework.generation.steering import History, Penalties, Rules, extended, steered
+from gatework.layers import Cache, Decoder, caches
+from gatework.layers.caches import Rows
+from gatework.layers.calls import COMPILER_OPTIONS
 from gatework.layers.mesh import Split, on_mesh
+from gatework.layers.pages import Table, in_pages, with_table
+from gatework.layers.patching import Tap, tap_for
 from gatework.layers.state import refusing_state
-from gatework.ops.backends import Backend, default_device
+from gatework.ops.backends import Backend
 from gatework.pallas_kernels.arrays import in_sorting_order
-
-_CPU_PIECES, _ACCELERATOR_PIECES = (16, 64, 256), (64, 512, 4096)
-_TOKENS_IN_A_PIECE = 16384
-COMPILER_OPTIONS = {
-    # Tuning its own products takes XLA most of its compile time on a GPU, and cuBLAS is as fast.
-    "xla_gpu_enable_triton_gemm": False,
-    "xla_gpu_autotune_level": 0,
-    "xla_cpu_prefer_vector_width": 512,  # the sums of `ops.row_sums` are 16 lanes wide
-}
 
 type Carry = tuple[Cache, Int32[Array, " B"], History, Scores | None]
 type Burst = tuple[Int32[Array, "*steps B"], Scores | None]
 
 
+class RowArrays(NamedTuple):
+    """What a step needs of each row, besides its cache. Every array has the rows first."""
+
+    last: Int32[Array, " B"]
+    history: History
+    draws: Draws | None
+    bans_until: tuple[Int32[Array, " B"], ...]
+    penalties: Penalties | None
+
+    def in_rules(self, shared: Rules) -> Rules:
+        pairs = zip(shared.bans, self.bans_until, strict=True)
+        bans = tuple(ban._replace(until=until) for ban, until in pairs)
+        return shared._replace(bans=bans, penalties=self.penalties)
+
+
 class Programs(NamedTuple):
-    """Each takes the model's weights as a flat list, so a step does not walk the modules."""
+    """Each takes a flat list of the weights and any patch's arrays, so a call walks no module."""
 
     start: Any
     prefill: Any
     decode: Any
+    move: Any
+    copy_row: Any
 
 
 @functools.lru_cache(maxsize=16)
 def programs_for(structure: Any) -> Programs:
+    """`structure` is that of a model, or of a model and its patches."""
+
     def jit(step: Callable[..., Any], **settings: Any) -> Any:
+        def on_whole(whole: Any, *arguments: Any) -> Any:
+            model, patches = whole if isinstance(whole, tuple) else (whole, None)
+            tapped = {"tap": tap_for(patches)} if step in (prefill, decode) else {}
+            return step(model, *arguments, **tapped)
+
         def program(weights: list[Array], *arguments: Any) -> Any:
-            model = structure.unflatten(weights)
-            return on_mesh(model.mesh, step, model, *arguments)
+            whole = structure.unflatten(weights)
+            mesh = (whole[0] if isinstance(whole, tuple) else whole).mesh
+            return on_mesh(mesh, on_whole, whole, *arguments)
 
         program.__name__ = step.__name__
         return jax.jit(program, compiler_options=COMPILER_OPTIONS, **settings)
 
     return Programs(
-        jit(Decoder.init_cache, static_argnums=(1, 2)),
-        jit(prefill, donate_argnums=1),
-        jit(decode, donate_argnums=(1, 2, 6, 7), static_argnums=4),
+        jit(start, static_argnums=(1, 2, 3)),
+        jit(prefill, donate_argnums=1, static_argnums=5),
+        # The old scores are never read, and are kept only to be written over.
+        jit(decode, donate_argnums=(1, 2, 6, 7), static_argnums=4, keep_unused=True),
+        jit(move, donate_argnums=(1, 5)),
+        jit(copy_row, static_argnums=3),
     )
 
 
+class Bound:
+    """A model's programs, with its weights passed in."""
+
+    def __init__(self, model: Decoder, programs: Programs, weights: list[Array]) -> None:
+        self.model, self.weights, self._start = model, weights, programs.start
+        _, self.prefill, self.decode, self.move, self.copy_row = (
+            functools.partial(program, weights) for program in programs
+        )
+        self._place: Any = Split(model.mesh).sharding("")
+        if self._place is None and getattr(weights[0], "committed", False):
+            self._place = weights[0].sharding
+
+    def start(self, rows: int, capacity: int, pool: int | None = None) -> Cache:
+        cache = self._start(self.weights, rows, capacity, pool)
+        return cache if self.model.mesh or not self._place else jax.device_put(cache, self._place)
+
+    def row_shapes(self, capacity: int) -> Cache:
+        return self._start.eval_shape(self.weights, 1, capacity, None)
+
+    def placed[T](self, arrays: T) -> T:
+        """Commit the inputs now, or the second call recompiles."""
+        return jax.device_put(arrays, self._place, may_alias=False)
+
+
+def start(model: Decoder, rows: int, capacity: int, pool: int | None = None) -> Cache:
+    cache = model.init_cache(rows, capacity)
+    return cache if pool is None else model.placed(in_pages(cache, pool))
+
+
 def prefill(
-    model: Decoder, cache: Cache, tokens: Int32[Array, "B T"], counts: Int32[Array, " B"]
+    model: Decoder,
+    cache: Cache,
+    tokens: Int32[Array, "B T"],
+    counts: Int32[Array, " B"],
+    stale: Bool[Array, " B"] | None = None,
+    packed: int | None = None,
+    *,
+    tap: Tap | None = None,
 ) -> Cache:
+    cache = cache if stale is None else caches.clear_rows(cache, stale)
     with refusing_state("generate", model):
-        return model.advance(tokens, counts, cache)[1]
+        return model.advance(tokens, counts, cache, tap, packed)[1]
+
+
+def move(
+    model: Decoder,
+    cache: Cache,
+    rows: Rows,
+    source: Cache,
+    sources: Rows,
+    arrays: RowArrays | None = None,
+    new: RowArrays | None = None,
+    table: Table | None = None,
+) -> tuple[Cache, RowArrays | None]:
+    """Puts rows of `source` in these rows of `cache`, and `new` in those of `arrays`."""
+    cache = cache if table is None else with_table(cache, table)
+    cache = caches.put_rows(cache, rows, caches.take_rows(source, sources))
+    arrays = jax.tree.map(lambda old, x: old.at[rows].set(x, mode="drop"), arrays, new)
+    return model.placed(cache), Split(model.mesh).constrain(arrays, "")
+
+
+def copy_row(model: Decoder, source: Cache, row: Rows, capacity: int) -> Cache:
+    return move(model, model.init_cache(1, capacity), jnp.zeros_like(row), source, row)[0]
 
 
 def decode(
@@ -74,6 +155,8 @@ def decode(
     rules: Rules = Rules(),  # noqa: B008 - a tuple
     history: History = History(),  # noqa: B008
     scores: Scores | None = None,
+    *,
+    tap: Tap | None = None,
 ) -> tuple[Carry, Burst | None]:
     """Gives what the next call takes, in the same memory, and a burst if it is of several steps."""
     split = Split(model.mesh, batch=len(last))
@@ -81,7 +164,7 @@ def decode(
 
     def step(carry: Carry, _: None) -> tuple[Carry, Burst]:
         cache, last, history, scores = carry
-        logits, cache = _next_logits(model, cache, last)
+        logits, cache = _next_logits(model, cache, last, tap)
         tokens = choose(steered(logits, cache.lengths, rules, history), cache.lengths, draws)
         tokens = split.constrain(tokens, "")  # every host reads every row
         if scores is not None:
@@ -109,13 +192,13 @@ def _in_place_of(old: Array, new: Array) -> Array:
 
 
 def _next_logits(
-    model: Decoder, cache: Cache, last: Int32[Array, " B"]
+    model: Decoder, cache: Cache, last: Int32[Array, " B"], tap: Tap | None
 ) -> tuple[Float[Array, "B vocabulary"], Cache]:
     # A copy of this trace's own. In a burst, Flax would refuse a change first, and less clearly.
     model = jax.tree.map(lambda weight: weight, model)
     with refusing_state("generate", model):
-        x, cache = model.advance(last[:, None], None, cache)
-        return model.logits(x[:, 0]), cache
+        x, cache = model.advance(last[:, None], None, cache, tap)
+        return model.logits(x[:, 0]) if tap is None else model.logits(x, tap)[:, 0], cache
 
 
 def _choose(
@@ -137,20 +220,3 @@ def _choose(
     values, tokens = lax.top_k(in_sorting_order(logits), top_k)
     places = sample(jnp.where(jnp.arange(top_k) < draws.top_k[:, None], values, -jnp.inf))
     return jnp.where(places < 0, -1, jnp.take_along_axis(tokens, places[:, None], axis=1)[:, 0])
-
-
-def capacity_for(batch: int, length: int, context: int) -> int:
-    """A power of two. A small batch can afford spare room, and so skips the sizes in between."""
-    least = 256 if batch > 4 else 1024 if length <= 1024 else 4096
-    return min(max(least, 1 << (length - 1).bit_length()), context)
-
-
-def pieces(batch: int, length: int, capacity: int) -> Iterator[slice]:
-    """Covers `length` tokens with pieces of three sizes. Only the last is padded."""
-    smallest, *larger = _CPU_PIECES if default_device().platform == "cpu" else _ACCELERATOR_PIECES
-    larger = [size for size in larger if size <= min(capacity, _TOKENS_IN_A_PIECE // batch)]
-    start = 0
-    while start < length:
-        size = max([smallest, *(size for size in larger if size < 2 * (length - start))])
-        yield slice(start, start + size)
-        start += size

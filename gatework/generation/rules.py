@@ -12,7 +12,6 @@ from jaxtyping import Bool, Float
 from gatework.generation import defaults
 from gatework.generation.options import Processor, Settings
 from gatework.generation.steering import Ban, History, Penalties, Rules
-from gatework.layers.inputs import check_ids
 from gatework.ops import checks
 
 _FLOAT32 = np.finfo(np.float32)
@@ -66,7 +65,7 @@ def _bias(settings: Settings) -> Float[np.ndarray, " vocabulary"]:
     # JSON's keys are strings.
     keys = [int(key) if isinstance(key, str) and key.isdecimal() else key for key in entries]
     ids, values = _ids(source, "logit_bias", keys), list(entries.values())
-    check_ids(source, settings.model, "logit_bias's token", np.array(ids))
+    settings.model.check_ids(source, "logit_bias's token", np.array(ids))
     checks.within(source, "logit_bias", values, lambda x: x <= _FLOAT32.max, "finite or -inf")
     bias = np.zeros(settings.model.vocabulary, np.float32)
     bias[ids] = values
@@ -76,7 +75,7 @@ def _bias(settings: Settings) -> Float[np.ndarray, " vocabulary"]:
 def _listed(settings: Settings, name: str) -> Bool[np.ndarray, " vocabulary"]:
     ids = _ids(settings.source(name), name, settings.get(name, ()))
     if name in settings.given:  # a checkpoint may list ids that only its other parts have
-        check_ids(settings.op, settings.model, name, np.array(ids))
+        settings.model.check_ids(settings.op, name, np.array(ids))
     return _mask(settings, ids)
 
 

@@ -26,18 +26,19 @@ class Draws(NamedTuple):
     top_k: Int32[np.ndarray, " B"] | None
 
 
-def resolve(settings: Settings) -> tuple[Draws | None, int]:
-    """The traced settings, which are None for greedy decoding, and the most tokens to keep."""
+def resolve(settings: Settings, n: int = 1) -> tuple[Draws | None, int]:
+    """Each sample's traced settings (None for greedy decoding), and the most tokens to keep."""
     batch, vocabulary = settings.batch, settings.model.vocabulary
     samples = settings.get("do_sample", False)
     checks.one_of(settings.source("do_sample"), "do_sample", samples, (False, True))
     # As in transformers a checkpoint is greedy unless it says otherwise, but a cut asks to sample.
     samples = samples or settings.given.keys() & {"temperature", "top_k", "top_p", "min_p"}
+    temperature = settings.floats("temperature", 1.0, check_setting) if samples else np.zeros(batch)
     draws = Draws(
-        _keys(settings.op, settings.given.get("seed"), batch),
-        settings.floats("temperature", 1.0, check_setting) if samples else np.zeros(batch),
-        settings.floats("top_p", 1.0, check_setting),
-        settings.floats("min_p", 0.0, check_setting),
+        _keys(settings.op, settings.given.get("seed"), batch, n),
+        temperature.repeat(n),
+        settings.floats("top_p", 1.0, check_setting).repeat(n),
+        settings.floats("min_p", 0.0, check_setting).repeat(n),
         None,
     )
     top_k = checks.count(settings.source("top_k"), "top_k", settings.get("top_k", 0), minimum=0)
@@ -48,10 +49,10 @@ def resolve(settings: Settings) -> tuple[Draws | None, int]:
     if top_k in _USUAL_TOP_K:
         return draws, top_k
     most = min(_CANDIDATES, vocabulary) if top_k <= _CANDIDATES else vocabulary
-    return draws._replace(top_k=np.full(batch, top_k, np.int32)), most
+    return draws._replace(top_k=np.full(batch * n, top_k, np.int32)), most
 
 
-def _keys(op: str, seed: Any, batch: int) -> UInt32[np.ndarray, "B 2"]:
+def _keys(op: str, seed: Any, batch: int, n: int) -> UInt32[np.ndarray, "B 2"]:
     """A prompt's own seed gives the same stream wherever the prompt stands in a batch."""
     if seed is None:
         seed = np.random.SeedSequence().entropy
@@ -62,6 +63,8 @@ def _keys(op: str, seed: Any, batch: int) -> UInt32[np.ndarray, "B 2"]:
     else:
         raise ValueError(f"{op}: seed has {len(seed)} entries for {batch} prompts.")
     seeds = [(checks.count(op, "seed", one, minimum=0), row) for one, row in streams]
+    # A prompt's first sample is the one that it gives without `n`.
+    paths = [(one, [row, sample] if sample else [row]) for one, row in seeds for sample in range(n)]
     return np.array(
-        [np.random.SeedSequence(one, spawn_key=[row]).generate_state(2) for one, row in seeds]
+        [np.random.SeedSequence(one, spawn_key=p).generate_state(2) for one, p in paths]
     )

@@ -34,6 +34,7 @@ class Generation:
         logprobs: with `logprobs=k`, each new token's log probability, by the model's own logits.
         top_tokens: the k likeliest tokens at each step, best first.
         top_logprobs: their log probabilities.
+        cached_tokens: the prompt's tokens that came from a `PromptCache`.
     """
 
     text: str | None
@@ -49,6 +50,7 @@ class Generation:
     top_logprobs: Float[np.ndarray, "tokens k"] | None = dataclasses.field(
         default=None, compare=False
     )
+    cached_tokens: int = dataclasses.field(default=0, compare=False)
 
 
 class TextDecoding:
@@ -79,32 +81,38 @@ class TextDecoding:
         ends = end_tokens(op, model, eos, tokenizer)
         self._decoding = Decoding(op, model, ids, options, ends, logprobs)
         self._has_text, spelling = tokenizer is not None, Spelling(tokenizer, ends, special_tokens)
-        self._transcripts = [Transcript(spelling, prompt, ends, stops) for prompt in ids]
-        self._times: list[list[float]] = [[] for _ in ids]
+        samples = range(self._decoding.request.n)
+        self._transcripts = [Transcript(spelling, p, ends, stops) for p in ids for _ in samples]
+        self._times: dict[int, tuple[float, float]] = {}  # of a sample's first token, and its last
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
         start = time.perf_counter()
         for row, token in self._decoding:
-            self._times[row].append(time.perf_counter() - start)
+            now = time.perf_counter() - start
+            self._times[row] = self._times.get(row, [now])[0], now
             yield row, self._transcripts[row].add(token)
             if self._transcripts[row].stopped:
                 self._decoding.finished.add(row)
         yield from enumerate(transcript.close() for transcript in self._transcripts)
 
-    def results(self) -> list[Generation]:
-        return [self._result(row) for row in range(len(self._transcripts))]
+    def results(self) -> list[Any]:
+        return self._decoding.by_prompt([*map(self._result, range(len(self._transcripts)))])
 
     def _result(self, row: int) -> Generation:
-        transcript, times = self._transcripts[row], self._times[row]
-        scores: Any = self._decoding.scores_of(row, len(transcript.tokens)) or ()
+        transcript, times = self._transcripts[row], self._times.get(row)
+        request, later = self._decoding.request, len(transcript.tokens) - 1
+        scores: Any = self._decoding.scores_of(row) or (None,) * 3
         return Generation(
             transcript.text if self._has_text else None,
             transcript.tokens,
             "stop" if transcript.stopped else "length",
-            len(self._decoding.prompts[row]),
+            len(request.prompt_of(row)),
             times[0] if times else None,
-            (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None,
-            *scores,
+            later / (times[1] - times[0]) if times and later else None,
+            scores[0],
+            scores[1],
+            scores[2],
+            request.cached_tokens[row],
         )
 
 
@@ -130,7 +138,7 @@ def generate(
         chat_options: variables for the chat template, such as `enable_thinking`.
         special_tokens: keeps every special token in the text.
         logprobs: also gives each token's log probability, and this many of the likeliest tokens.
-        options: the defaults of all but `seed` and `processor` come from `generation_config.json`.
+        options: `generation_config.json` supplies the defaults that it names.
             `max_new_tokens`, `min_new_tokens`: how long a row may be, and must be.
             `temperature`, `top_k`, `top_p`, `min_p`, `seed`: the sampler's settings.
             `logit_bias`, `suppress_tokens`: numbers to add to some ids' logits, and ids to ban.
@@ -138,6 +146,8 @@ def generate(
             `presence_penalty`, `frequency_penalty`: taken from the logit of a token in the
             answer, once and for each time.
             `processor`: a JAX function from one row's tokens, length and logits to its logits.
+            `n`: samples for each prompt, which then gives a list. `batch_size`: the most rows in
+            flight. `cache`: a `PromptCache`. `patch`: as in `capture`, at every step.
     """
     single = is_one_prompt(prompt)
     prompts: Any = [prompt] if single else prompt
@@ -174,6 +184,8 @@ def stream(
         raise TypeError("stream: there must be one prompt; generate takes a batch.")
     if tokenizer is None:
         raise ValueError("stream: tokenizer is None. Pass one, or use generate with ids.")
+    if options.get("n") is not None:
+        raise TypeError("stream: it gives one answer, so pass n to generate.")
     if "logprobs" in options:
         raise TypeError("stream: it gives only text, so pass logprobs to generate.")
     decoding = TextDecoding(

@@ -113,10 +113,7 @@ class Decoder(nnx.Module):
         return extending.frozen(self)
 
     # What is wrong with an input, for every entry point.
-    checked, past_context = inputs.checked, inputs.past_context
-
-    def check_ids(self, op: str, name: str, ids: Any) -> None:
-        inputs.check_ids(op, self, name, ids)
+    checked, check_ids, past_context = inputs.checked, inputs.check_ids, inputs.past_context
 
     def advance(
         self,

@@ -48,11 +48,11 @@ def checked(
         if not jax.export.is_symbolic_dim(longest) and longest > model.context:
             raise ValueError(past_context(model, f"{op}: a row of {longest} tokens"))
         if not unread:
-            check_ids(op, model, "tokens", np.asarray(tokens)[real])
+            check_ids(model, op, "tokens", np.asarray(tokens)[real])
     return ids, mask
 
 
-def check_ids(op: str, model: "Decoder", name: str, ids: ArrayLike) -> None:
+def check_ids(model: "Decoder", op: str, name: str, ids: ArrayLike) -> None:
     meaning = f"an id from 0 to {model.vocabulary - 1}"
     checks.within(op, name, ids, lambda i: (i >= 0) & (i < model.vocabulary), meaning)
 

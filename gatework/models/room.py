@@ -26,7 +26,7 @@ def check(source: str, filling: Filling, stored_bytes: Mapping[str, int]) -> Non
     if mesh := filling.model.mesh:
         needed //= mesh.size // mesh.shape.get("data", 1)
     device = mesh.local_devices[0] if mesh else jax.device_put(0).addressable_shards[0].device
-    if needed > (free := _free_bytes(device)):
+    if needed > (free := free_bytes(device)):
         raise MemoryError(
             f"The weights of {source} need {needed / 2**30:.3g} GiB on {device}, which has room "
             f"for {free / 2**30:.3g} GiB. {_CURE}"
@@ -49,7 +49,7 @@ def exhaustion_explained(source: str) -> Iterator[None]:
         raise MemoryError(f"The device ran out of memory as {source} loaded. {_CURE}") from error
 
 
-def _free_bytes(device: jax.Device) -> int:
+def free_bytes(device: jax.Device) -> int:
     stats = device.memory_stats() or {}
     if device.platform == "cpu" or "bytes_limit" not in stats:
         return psutil.virtual_memory().total + psutil.swap_memory().total

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from gatework import ops
-from gatework.generation.programs import COMPILER_OPTIONS
+from gatework.layers.calls import COMPILER_OPTIONS
 from gatework.ops.prepare_delta import prepare_delta
 from tests.compiling import placed
 from tests.cuda.conftest import h100

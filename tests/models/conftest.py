@@ -95,8 +95,9 @@ def script(monkeypatch):
         prompts = []
 
         def run(decoding):
-            prompts.extend(prompt.tolist() for prompt in decoding.prompts)
-            yield from list(zip(*rows, strict=True))[: decoding.steps]
+            prompts.extend(prompt.tolist() for prompt in decoding.request.prompts)
+            for tokens in zip(*rows, strict=True):
+                yield [(sample, token, None) for sample, token in enumerate(tokens)]
 
         monkeypatch.setattr(engine.Decoding, "_run", run)
         return prompts

@@ -1,0 +1,166 @@
+"""However prompts are scheduled, each gets the tokens that the forward pass gives it alone."""
+
+import gc
+
+import jax
+import numpy as np
+import psutil
+import pytest
+
+import gatework as gw
+from gatework.generation import sizing
+from gatework.generation import tokens as engine
+from tests.checkpoints import assert_logits, model_of, quick_for
+from tests.models.conftest import counting_compiles
+from tests.models.test_families import MODELS
+from tests.models.test_sharding import mesh_of
+
+
+@pytest.fixture
+def small_shapes(monkeypatch):
+    """Every path of the scheduler, within 200 tokens: packing, a prompt alone, and pages."""
+    group = sizing.Group(4, 8, 64, 2)
+    shapes = sizing._Shapes((32, 32, 32), (group, group), 4)
+    monkeypatch.setattr(sizing, "_shapes", lambda: shapes)
+    monkeypatch.setattr(sizing, "_FEWEST_ROWS_TO_PACK", 4)
+    monkeypatch.setattr(sizing, "_LEAST_TOKENS_TO_PAGE", 0)
+    chosen = []
+    monkeypatch.setattr(
+        engine, "sizes_for", lambda *a: chosen.append(s := sizing.sizes_for(*a)) or s
+    )
+    return chosen
+
+
+def uneven(vocabulary, lengths=(1, 30, 9, 70, 2, 60, 17, 8, 41)):
+    rng = np.random.default_rng(0)
+    return [rng.integers(vocabulary, size=length).tolist() for length in lengths]
+
+
+def assert_follows_the_forward_pass(model, prompts, results, greedy=True, **patch):
+    """Each token's log probability, so that a small error shows as well as a wrong token."""
+    rows = [prompt + result.tokens for prompt, result in zip(prompts, results, strict=True)]
+    padded = np.array([row + [0] * (96 - len(row)) for row in rows])
+    logits = gw.capture(model, padded, [], **patch)[0] if patch else model(padded)
+    logits = np.float64(logits)
+    exact = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+    for prompt, result, row in zip(prompts, results, exact, strict=True):
+        own = row[len(prompt) - 1 :][: len(result.tokens)]
+        assert_logits(result.logprobs, own[np.arange(len(own)), result.tokens])
+        assert not greedy or result.tokens == own.argmax(axis=-1).tolist()
+
+
+LIMITS = [3, 9, 0, 5, 12, 7, 1, 4, 6]
+
+
+@pytest.mark.parametrize("name", quick_for(MODELS, "lfm2"))
+def test_uneven_prompts_flow_through_four_rows(small_shapes, name):
+    model, prompts = model_of(name), uneven(60)
+    results = gw.generate(model, None, prompts, max_new_tokens=LIMITS, eos=(), logprobs=0)
+    assert [len(result.tokens) for result in results] == LIMITS
+    assert_follows_the_forward_pass(model, prompts, results)
+    [sizes] = small_shapes
+    assert sizes.rows == 4 and sizes.pool == 8 and sizes.group.packed == 2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:quantize. the group size")
+@pytest.mark.parametrize(("preset", "burst"), [("tiny-qwen3.5", 1), ("tiny-gemma4", 3)])
+def test_quantized_on_a_mesh_with_a_prompt_cache(small_shapes, burst_of, preset, burst):
+    burst_of(burst)
+    whole, prompts = gw.from_config(preset, dtype="float32", quantize="q8_0"), uneven(256)
+    model, cache = gw.replace(whole, mesh=mesh_of(data=2, model=2)), gw.PromptCache()
+    options = {"max_new_tokens": LIMITS, "eos": (), "logprobs": 0, "cache": cache}
+    for _ in range(2):
+        results = gw.generate(model, None, prompts, **options)
+        assert_follows_the_forward_pass(whole, prompts, results)
+    assert results[3].cached_tokens == 69 and small_shapes[0].shards == 2 and small_shapes[0].pool
+
+
+@pytest.mark.exhaustive
+def test_a_sample_depends_on_its_seed_and_not_on_the_schedule(small_shapes, model):
+    prompts = uneven(256)
+    options = {"max_new_tokens": 12, "temperature": 1.0, "seed": range(9), "eos": range(20)}
+    options |= {"repetition_penalty": np.linspace(1, 2, 9), "min_new_tokens": 2}
+    together = gw.generate_tokens(model, prompts, n=3, **options)
+    assert len({len(row) for rows in together for row in rows}) > 4  # rows end at their own times
+    assert len({tuple(row) for rows in together for row in rows}) == 27
+    assert gw.generate_tokens(model, prompts, n=3, batch_size=1, **options) == together
+    assert gw.generate_tokens(model, prompts, batch_size=3, **options) == [r[0] for r in together]
+
+
+@pytest.mark.exhaustive
+def test_a_row_waits_for_pages(small_shapes, monkeypatch):
+    monkeypatch.setattr(sizing, "_pool", lambda *_: 2)
+    model, prompts = model_of("llama"), uneven(60)
+    results = gw.generate(model, None, prompts, max_new_tokens=LIMITS, eos=(), logprobs=0)
+    assert_follows_the_forward_pass(model, prompts, results)
+
+
+@pytest.mark.exhaustive
+def test_a_patch_steers_every_step(small_shapes):
+    model, prompts, cache = model_of("qwen3_5"), uneven(60), gw.PromptCache()
+    options = {"max_new_tokens": LIMITS, "eos": (), "logprobs": 0, "cache": cache}
+    for scale in 1.0, -2.0:
+        vector = scale * np.ones(model.config["hidden_size"], np.float32)
+        patch = {"layers.0.ffn": jax.tree_util.Partial(jax.numpy.add, vector)}
+        with counting_compiles() as compiles:
+            results = gw.generate(model, None, prompts, patch=patch, **options)
+        assert not any(result.cached_tokens for result in results)
+        assert_follows_the_forward_pass(model, prompts, results, patch=patch)
+    assert not compiles
+
+
+@pytest.mark.exhaustive
+def test_ten_thousand_prompts_leave_memory_and_programs_flat(model):
+    held = []
+
+    def watch(tokens, length, logits):
+        return logits
+
+    def run(count):
+        lengths = np.clip(np.random.default_rng(count).lognormal(2, 1, count), 1, 300)
+        decoding = engine.Decoding("test", model, uneven(256, [300, *lengths.astype(int)]), options)
+        for step, _ in enumerate(decoding):
+            if step % 2000 == 1000:
+                gc.collect()
+                held.append((len(jax.live_arrays()), psutil.Process().memory_info().rss))
+        assert {len(row) for row in decoding.tokens} == {2}
+
+    options = {"max_new_tokens": 2, "processor": watch}
+    run(600)
+    with counting_compiles() as compiles:
+        run(10_000)
+    arrays, resident = np.array(held[1:]).T
+    assert not compiles and np.ptp(arrays) < 10 and np.ptp(resident) < 32 * 2**20
+
+
+def test_a_request_that_cannot_fit_is_refused_with_the_size_that_would(model, monkeypatch):
+    def sizes(free, prompts, **options):
+        chosen = []
+        monkeypatch.setattr(sizing, "_free_bytes", lambda _: free)
+        monkeypatch.setattr(engine.scheduler, "run", lambda *a: chosen.append(a[2]) or ())
+        gw.generate_tokens(model, prompts, **options)
+        return chosen[0]
+
+    # The model keeps 256 bytes for a token, so a row of 1024 takes 0.25 MiB.
+    many = [[1] * 500] * 30
+    assert sizes(2**30, many).rows == 32 and sizes(2**23, many).rows == 6
+    with pytest.raises(MemoryError, match="Pass batch_size=6 or less"):
+        sizes(2**23, many, batch_size=30)
+    with pytest.raises(MemoryError, match="can come to 1024 at most"):
+        sizes(2**19, [[1] * 3000])
+    assert sizes(2**19, [[1] * 1000], max_new_tokens=24).capacity == 1024
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"n": 0}, "n=0 must be at least 1"),
+        ({"batch_size": 2.5}, "batch_size=2.5 must be a Python int"),
+        ({"cache": {}}, r"cache is a dict; pass a gw\.PromptCache"),
+        ({"patch": {"nowhere": abs}}, "'nowhere' matches no site"),
+    ],
+)
+def test_errors_name_the_cause(model, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        gw.generate_tokens(model, [[1]], **options)
