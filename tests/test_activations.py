@@ -77,7 +77,9 @@ def test_every_gate_rounds_by_the_rule(name, rounding, dtype):
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 def test_large_inputs_and_gradients(rounding):
     def slope(graph, gate):
-        return jax.grad(lambda g: graph(g, jnp.ones_like(g), rounding=rounding).sum())(gate)
+        return jax.jit(jax.grad(lambda g: graph(g, jnp.ones_like(g), rounding=rounding).sum()))(
+            gate
+        )
 
     gate = np.float16([-14, 300])
     assert graphs.geglu(gate, np.float16(1), rounding=rounding).tolist() == [0, 300]
@@ -97,7 +99,7 @@ def test_softcap():
     traces = graphs.logit_softcap.trace_count
     np.testing.assert_allclose(graphs.logit_softcap(x, 30), 30 * np.tanh(f64(x) / 30), rtol=4e-7)
     assert graphs.logit_softcap.trace_count == traces
-    slopes = jax.grad(lambda x: graphs.logit_softcap(x, 50.0).sum())(x)
+    slopes = jax.jit(jax.grad(lambda x: graphs.logit_softcap(x, 50.0).sum()))(x)
     np.testing.assert_allclose(slopes, 1 - np.tanh(f64(x) / 50) ** 2, atol=1e-6)
     assert graphs.logit_softcap(x.astype(bf16), np.float32(50)).dtype == bf16
 

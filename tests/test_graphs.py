@@ -133,6 +133,7 @@ def test_graphs_run_with_jit_disabled(tmp_path):
         np.testing.assert_allclose(slope, sigmoid, rtol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_jax_alone_runs_every_built_in_graph_at_new_sizes(tmp_path):
     random = np.random.default_rng(0)
 

@@ -18,7 +18,7 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 import gatework as gw
-from gatework.checkpoints.native import manifest, saving, version2
+from gatework.checkpoints.native import manifest, reading, saving, version2
 from tests.checkpoints import (
     FIXTURES,
     NAMES,
@@ -102,11 +102,16 @@ def test_every_way_to_name_a_format_is_saved(tmp_path):
 
 
 def test_stand_ins_of_every_shape(tmp_path):
-    model, options = gw.replace(model_of("llama_biased")), {"rngs": nnx.Rngs(1)}
+    def draw(key, shape, dtype):  # Flax's own would compile for each shape
+        return jax.device_put(random.standard_normal(shape).astype(dtype))
+
+    model, random = gw.replace(model_of("llama_biased")), np.random.default_rng(0)
+    rngs = nnx.Rngs(1)
+    options = {"a_initializer": draw, "b_initializer": draw, "rngs": rngs}
     ffn, inner = model.layers[0].ffn, nnx.LoRA(32, 2, 67, base_module=model.head, **options)
     model.head = nnx.LoRA(32, 3, 67, base_module=inner, lora_param_type=nnx.Param, **options)
     ffn.down = nnx.LoRA(40, 2, 32, dtype=jnp.bfloat16, **options)
-    plain = nnx.Linear(32, 80, use_bias=False, precision="highest", **options)
+    plain = nnx.Linear(32, 80, use_bias=False, precision="highest", kernel_init=draw, rngs=rngs)
     ffn.gate_up = nnx.LoRA(32, 1, 80, base_module=plain, **options)
     gw.save(tmp_path, model)
     assert_same_bits(gw.load(tmp_path)[0], model)
@@ -283,6 +288,14 @@ def test_a_save_after_the_files_are_open_gives_the_old_model(tmp_path, monkeypat
     assert_same_bits(gw.load(tmp_path)[0], model_of("qwen3"))
 
 
+def test_version_1_replaced_as_it_is_read_is_not_called_damaged(tmp_path):
+    folder = shutil.copytree(FIRST, tmp_path / "model")
+    checkpoint = reading.read_at(folder / "gatework.json", folder)
+    gw.save(folder, model_of("llama"))
+    with pytest.raises(reading.Replaced, match="Load it again"):
+        list(checkpoint.weights(None))
+
+
 _SAVING = """
 import itertools, sys
 import gatework as gw
@@ -436,6 +449,7 @@ def test_text_files_as_windows_saves_them(tmp_path, fixture):
     assert tokenizer.apply_chat_template(CHAT) == small_tokenizer().apply_chat_template(CHAT)
 
 
+@pytest.mark.exhaustive
 def test_saved_on_one_mesh_and_loaded_on_another_or_on_none(tmp_path):
     devices = jax.devices("cpu")
     first = jax.make_mesh((2, 2), ("model", "expert"), devices=devices[:4])

@@ -15,6 +15,10 @@ def of_bytes(data: Buffer) -> int:
     return google_crc32c.value(data)
 
 
+def matches(data: Buffer, checksum: int) -> bool:
+    return of_bytes(data) == checksum
+
+
 def of_file(path: Path) -> int:
     """Text keeps its checksum when Windows or Git adds a byte-order mark or changes line ends."""
     data = path.read_bytes()

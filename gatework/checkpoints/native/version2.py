@@ -22,6 +22,7 @@ from gatework.checkpoints.files import blaming, check_present, damaged
 from gatework.checkpoints.native import checksums
 from gatework.checkpoints.native.arrays import Shapes
 from gatework.checkpoints.native.manifest import Manifest
+from gatework.formats.sizes import bytes_of
 
 DTYPE_CODES: dict[np.dtype, str] = {
     np.dtype(f"{kind}{bits // 8}"): f"{kind.upper()}{bits}"
@@ -46,7 +47,7 @@ def write(path: Path, shapes: Shapes, arrays: Iterable[np.ndarray]) -> list[int]
     """Gives the checksums of the header and of each array. `arrays` follows `shapes`."""
     entries, end = {}, 0
     for name, x in shapes.items():
-        start, end = end, end + x.size * x.dtype.itemsize
+        start, end = end, end + bytes_of(x)
         code = DTYPE_CODES[x.dtype]
         entries[name] = {"dtype": code, "shape": x.shape, "data_offsets": (start, end)}
     header = json.dumps(entries, separators=(",", ":")).encode()
@@ -55,9 +56,9 @@ def write(path: Path, shapes: Shapes, arrays: Iterable[np.ndarray]) -> list[int]
     with path.open("xb") as file:
         file.write(header)
         sums = [checksums.of_bytes(header)]
-        for array in map(_as_bytes, arrays):
-            file.write(array)
-            sums.append(checksums.of_bytes(array))
+        for array in arrays:
+            file.write(data := array.ravel().view(np.uint8).data)
+            sums.append(checksums.of_bytes(data))
     return sums
 
 
@@ -89,8 +90,8 @@ class Reader:
         checking: collections.deque[tuple[int, Future[np.ndarray]]] = collections.deque()
         with ThreadPoolExecutor(1) as thread:
             for name in names:
-                array = self._unchecked(name)
-                checking.append((array.nbytes, thread.submit(self._checked, name, array)))
+                data = self._bytes(name)
+                checking.append((len(data), thread.submit(self._array, name, data)))
                 while len(checking) > 1 and (
                     checking[0][1].done() or sum(size for size, _ in checking) > _READ_AHEAD_BYTES
                 ):
@@ -112,24 +113,18 @@ class Reader:
                 start = file.tell() + entry["data_offsets"][0]
                 self._places[name] = _Place(path, file, start, checksum)
 
-    def _unchecked(self, name: str) -> np.ndarray:
-        place, array = (
-            self._places[name],
-            np.empty(self.shapes[name].shape, self.shapes[name].dtype),
-        )
+    def _bytes(self, name: str) -> bytes:
+        """google_crc32c releases the GIL for `bytes`, and for no other buffer."""
+        place = self._places[name]
         with blaming(place.path):
             place.file.seek(place.start)
-            place.file.readinto(_as_bytes(array))  # type: ignore[attr-defined]
-        return array
+            return place.file.read(bytes_of(self.shapes[name]))
 
-    def _checked(self, name: str, array: np.ndarray) -> np.ndarray:
-        if checksums.of_bytes(_as_bytes(array)) != self._places[name].checksum:
-            raise _mismatch(self._places[name].path, name)
-        return array
-
-
-def _as_bytes(array: np.ndarray) -> memoryview:
-    return array.ravel().view(np.uint8).data
+    def _array(self, name: str, data: bytes) -> np.ndarray:
+        place, wanted = self._places[name], self.shapes[name]
+        if not checksums.matches(data, place.checksum):
+            raise _mismatch(place.path, name)
+        return np.frombuffer(data, wanted.dtype).reshape(wanted.shape)
 
 
 def _mismatch(path: Path, what: str) -> ValueError:
