@@ -63,12 +63,13 @@ def sizes_for(
     cache = bound.row_shapes(capacity := capacity_for(1, needs[0], model.context))
     growing = bytes_of([layer for layer in cache.layers if layer and layer.holds_all])
     for_token, for_row = growing / capacity, bytes_of(cache) - growing
+    pages = growing and not plain and model.backend != "tpu"  # whose kernel reads whole rows
 
     def with_rows(rows: int) -> Sizes:
         capacity = capacity_for(rows, needs[0], model.context)
         axes = Split(model.mesh, batch=rows).axes["batch"]
         shards = math.prod(model.mesh.shape[axis] for axis in axes) if model.mesh else 1
-        pool = None if plain or not growing else _pool(needs, rows, capacity, shards)
+        pool = _pool(needs, rows, capacity, shards) if pages else None
         return Sizes(rows, capacity, pool, shards, _group(lengths, rows, model.context, plain))
 
     def cache_bytes(sizes: Sizes) -> float:

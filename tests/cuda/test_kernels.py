@@ -9,14 +9,28 @@ import pytest
 
 from gatework import ops
 from gatework.layers.calls import COMPILER_OPTIONS
+from gatework.ops.attention import attention
 from gatework.ops.prepare_delta import prepare_delta
 from tests.compiling import placed
 from tests.cuda.conftest import h100
 from tests.ops.test_backends import spec
 from tests.ops.test_delta_gradients import whole
-from tests.tpu.test_kernels import CASES, linear
+from tests.tpu.test_kernels import CASES as TPU_CASES
+from tests.tpu.test_kernels import attend, linear
 
 pytestmark = pytest.mark.cuda_compiler
+
+QUERIES, POOL = spec(128, 1, 16, 256, dtype="bfloat16"), spec(512, 64, 4, 256, dtype="bfloat16")
+CASES = {name: case for name, case in TPU_CASES.items() if "attention" not in name} | {
+    "attention in splits": attend(1, 1, 32768, 16, 4, 256),
+    "attention of a batch": attend(128, 1, 1024, 32, 8, 64),
+    "attention largest": attend(1, 16, 4096, 16, 2, 512, 1024),
+    "attention over pages": (
+        attention,
+        [QUERIES, POOL, POOL, spec(128, dtype="int32"), spec(128, 64, dtype="int32")],
+        {"scale": 0.1},
+    ),
+}
 
 
 @pytest.fixture
@@ -32,7 +46,7 @@ def compile_kernels(tmp_path, monkeypatch):
     return compile_kernels
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "attention" not in name])
+@pytest.mark.parametrize("name", CASES)
 def test_compiles(compile_kernels, name):
     report, _ = compile_kernels(*CASES[name])
     assert "sm_90a" in report

@@ -30,14 +30,14 @@ def counting_compiles():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def drawn(entries):
-    """A float32 model whose weights come from NumPy, so that making it compiles nothing."""
+def drawn(entries, dtype="float32"):
+    """A model whose weights come from NumPy, so that making it compiles nothing."""
     family, config = resolve(entries)
     model, rng = family.build(config), np.random.default_rng(0)
     for _, weight in named_weights(model):
         shape = weight.get_value().shape
         values = rng.normal(0, shape[-1] ** -0.5, shape) + (len(shape) == 1)
-        weight.set_value(jax.device_put(np.float32(values)))
+        weight.set_value(jax.device_put(values.astype(dtype)))
     return model
 
 
@@ -97,7 +97,8 @@ def script(monkeypatch):
         def run(decoding):
             prompts.extend(prompt.tolist() for prompt in decoding.request.prompts)
             for tokens in zip(*rows, strict=True):
-                yield [(sample, token, None) for sample, token in enumerate(tokens)]
+                samples = range(len(decoding.tokens))
+                yield [(sample, tokens[sample], None) for sample in samples]
 
         monkeypatch.setattr(engine.Decoding, "_run", run)
         return prompts

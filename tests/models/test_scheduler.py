@@ -8,10 +8,11 @@ import psutil
 import pytest
 
 import gatework as gw
-from gatework.generation import sizing
+from gatework.generation import programs, sizing
 from gatework.generation import tokens as engine
+from gatework.ops import attention, backends
 from tests.checkpoints import assert_logits, model_of, quick_for
-from tests.models.conftest import counting_compiles
+from tests.models.conftest import counting_compiles, drawn
 from tests.models.test_families import MODELS
 from tests.models.test_sharding import mesh_of
 
@@ -108,6 +109,40 @@ def test_a_patch_steers_every_step(small_shapes):
         assert not any(result.cached_tokens for result in results)
         assert_follows_the_forward_pass(model, prompts, results, patch=patch)
     assert not compiles
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("backend", "platform", "preset"),
+    [("auto", "tpu", "tiny-qwen3.5"), ("tpu", "tpu", "tiny-gemma4"), ("gpu", "cuda", "tiny-lfm2")],
+)
+def test_every_program_lowers_for_other_devices(
+    small_shapes, monkeypatch, backend, platform, preset
+):
+    def lowering(name, program):
+        def call(*arguments):
+            traced = program.trace(*arguments)
+            texts[name] = traced.lower(lowering_platforms=(platform,)).as_text()
+            return jax.tree.map(
+                lambda x: jax.device_put(np.zeros(x.shape, x.dtype)), traced.out_info
+            )
+
+        call.eval_shape = program.eval_shape
+        return call
+
+    monkeypatch.setattr(
+        backends, f"why_not_{'tpu' if platform == 'tpu' else 'hopper'}", lambda: None
+    )
+    monkeypatch.setattr(attention, "_CUDNN_HEAD_SIZE", 0)  # cuDNN is not here to lower for
+    model = drawn(gw.models.PRESETS[preset] | {"head_dim": 64}, "bfloat16")
+    model, texts = gw.replace(model, backend=backend), {}
+    own = programs.programs_for.__wrapped__(jax.tree.structure(model))
+    lowered = programs.Programs(*map(lowering, own._fields, own))
+    monkeypatch.setattr(engine, "programs_for", lambda _: lowered)
+    gw.generate(model, None, uneven(60)[:4], max_new_tokens=1, logprobs=1, cache=gw.PromptCache())
+    kernel = "tpu_custom_call" if platform == "tpu" else "attention_kernel"
+    assert texts.keys() == set(own._fields) and kernel in texts["decode"]
+    assert bool(small_shapes[0].pool) == (backend != "tpu") and small_shapes[0].group.packed
 
 
 @pytest.mark.exhaustive
