@@ -16,15 +16,18 @@ from tests.models.conftest import counting_compiles, drawn
 from tests.models.test_families import MODELS
 from tests.models.test_sharding import mesh_of
 
+# Every path of the scheduler, within 200 tokens: packing, a prompt alone, and pages.
+SMALL_SHAPES = {
+    "_shapes": lambda: sizing._Shapes((32, 32, 32), (sizing.Group(4, 8, 64, 2),) * 2, 4),
+    "_FEWEST_ROWS_TO_PACK": 4,
+    "_LEAST_TOKENS_TO_PAGE": 0,
+}
+
 
 @pytest.fixture
 def small_shapes(monkeypatch):
-    """Every path of the scheduler, within 200 tokens: packing, a prompt alone, and pages."""
-    group = sizing.Group(4, 8, 64, 2)
-    shapes = sizing._Shapes((32, 32, 32), (group, group), 4)
-    monkeypatch.setattr(sizing, "_shapes", lambda: shapes)
-    monkeypatch.setattr(sizing, "_FEWEST_ROWS_TO_PACK", 4)
-    monkeypatch.setattr(sizing, "_LEAST_TOKENS_TO_PAGE", 0)
+    for name, value in SMALL_SHAPES.items():
+        monkeypatch.setattr(sizing, name, value)
     chosen = []
     monkeypatch.setattr(
         engine, "sizes_for", lambda *a: chosen.append(s := sizing.sizes_for(*a)) or s

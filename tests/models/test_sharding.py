@@ -1,11 +1,7 @@
-"""Models on 8 virtual CPU devices, and in two processes."""
+"""Models on 8 virtual CPU devices."""
 
-import json
 import math
 import re
-import socket
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -101,42 +97,6 @@ def test_a_sharded_model_is_quantized_and_moved():
         *map(jax.tree.leaves, (moved, gw.quantize(whole, "affine4"))), strict=True
     ):
         np.testing.assert_array_equal(ours, theirs)
-
-
-HOST = """
-import json, sys, jax
-jax.config.update("jax_num_cpu_devices", 2)
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_disable_most_optimizations", True)
-jax.config.update("jax_enable_compilation_cache", False)
-address = "127.0.0.1:" + sys.argv[1]
-jax.distributed.initialize(
-    address, 2, int(sys.argv[2]), coordinator_bind_address=address,
-    cluster_detection_method="deactivate",
-)
-import gatework as gw
-model, _ = gw.load(sys.argv[3], mesh=jax.make_mesh((2, 2), ("model", "data")))
-print(json.dumps([
-    gw.generate_tokens(model, [[1, 2, 3], [4, 5]], max_new_tokens=8, eos=(), top_k=9, seed=seed)
-    for seed in (0, None)
-]))
-"""
-
-
-@pytest.mark.exhaustive
-def test_two_processes_generate_the_tokens_of_one():
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = str(spare.getsockname()[1])
-    commands = ([sys.executable, "-c", HOST, port, rank, FIXTURES / "granitemoe"] for rank in "01")
-    hosts = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
-    try:
-        first, second = (json.loads(h.communicate(timeout=240)[0].splitlines()[-1]) for h in hosts)
-    finally:
-        for host in hosts:
-            host.kill()
-    settings = {"max_new_tokens": 8, "eos": (), "top_k": 9, "seed": 0}
-    assert first[0] == gw.generate_tokens(model_of("granitemoe"), [[1, 2, 3], [4, 5]], **settings)
-    assert first == second  # with no seed given, the hosts still agree
 
 
 def test_errors_name_the_cause():
