@@ -2,6 +2,7 @@
 
 import typer
 
+from gatework.cli.chat import chat
 from gatework.cli.compare import compare
 from gatework.cli.convert import convert
 from gatework.cli.generate import generate
@@ -16,5 +17,5 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in generate, convert, compare, info:
+for command in generate, chat, convert, compare, info:
     app.command()(plainly(command))

@@ -1,5 +1,6 @@
 """The arguments that several commands take, and the text that they name."""
 
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -31,10 +32,19 @@ def text_of(argument: str | None, file: Path | None) -> str:
     else:
         assert file is not None
         name, text = str(file), _decoded(file.read_bytes())
-    if any(letter == "\0" or "\udc80" <= letter <= "\udcff" for letter in text):
-        raise ValueError(f"{name} is not UTF-8 text. Save it as UTF-8.")
     if not text:
         raise ValueError(f"{name} is empty; it needs some text.")
+    return _checked(name, text)
+
+
+def line_of(data: bytes) -> str:
+    """Of standard input."""
+    return _checked("standard input", _decoded(data))
+
+
+def _checked(name: str, text: str) -> str:
+    if re.search("[\0\udc80-\udcff]", text):
+        raise ValueError(f"{name} is not UTF-8 text. Save it as UTF-8.")
     return text
 
 

@@ -109,7 +109,8 @@ class PromptCache:
             before = self._uses.pop(id(array), 0)
             if before + change:
                 self._uses[id(array)] = before + change
-            self._nbytes += (bool(before + change) - bool(before)) * array.nbytes
+            if not (before and before + change):  # its first use, or its last
+                self._nbytes += change * array.nbytes
 
 
 class Shelf:

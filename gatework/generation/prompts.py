@@ -40,7 +40,7 @@ def _is_ids(prompt: Any) -> bool:
     if hasattr(prompt, "dtype"):
         return prompt.ndim == 1 and prompt.dtype.kind in "iu"
     listed = isinstance(prompt, list | tuple | range) and len(prompt) > 0
-    return listed and all(isinstance(token, numbers.Integral) for token in prompt)
+    return listed and all(issubclass(kind, numbers.Integral) for kind in set(map(type, prompt)))
 
 
 def _is_chat(prompt: object) -> bool:

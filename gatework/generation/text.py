@@ -1,6 +1,7 @@
 """Generation from text and chats to text."""
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Unpack
@@ -90,10 +91,18 @@ class TextDecoding:
         for row, token in self._decoding:
             now = time.perf_counter() - start
             self._times[row] = self._times.get(row, [now])[0], now
-            yield row, self._transcripts[row].add(token)
-            if self._transcripts[row].stopped:
+            text = (transcript := self._transcripts[row]).add(token)
+            if transcript.stopped:
                 self._decoding.finished.add(row)
-        yield from enumerate(transcript.close() for transcript in self._transcripts)
+            yield row, text + (transcript.close() if row in self._decoding.finished else "")
+
+    def in_order(self) -> Iterator[Generation]:
+        """Runs the request. Each sample's result comes once it and all before it have ended."""
+        given = 0
+        for _ in itertools.chain(self, [None]):
+            while given in self._decoding.finished:
+                yield self._result(given)
+                given += 1
 
     def results(self) -> list[Any]:
         return self._decoding.by_prompt([*map(self._result, range(len(self._transcripts)))])

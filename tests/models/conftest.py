@@ -96,6 +96,8 @@ def script(monkeypatch):
 
         def run(decoding):
             prompts.extend(prompt.tolist() for prompt in decoding.request.prompts)
+            limits = decoding.request.limits
+            limits[:] = np.minimum(limits, len(rows[0])).tolist()  # a row ends with its script
             for tokens in zip(*rows, strict=True):
                 samples = range(len(decoding.tokens))
                 yield [(sample, tokens[sample], None) for sample in samples]

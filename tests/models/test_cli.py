@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import gatework as gw
 from gatework.cli import app
 from tests.checkpoints import assert_same_bits
-from tests.models.conftest import BOS
+from tests.models.conftest import BOS, EOS
 
 TEXT = "Grüße\n\n你好, עולם 😀"
 
@@ -34,6 +34,59 @@ def test_json(folder, script):
     result = json.loads(run("generate", folder, "q", "--raw", "--json").stdout)
     wanted = {"text": "hé", "tokens": [104, 195, 169], "finish_reason": "length"}
     assert result.items() >= (wanted | {"prompt_tokens": 2}).items()
+
+
+def test_json_lines_in_and_out(folder, script):
+    prompts, file = script(*[b"abc", b"xyz"] * 4), folder / "prompts.jsonl"
+    lines = [
+        "a\u2028b",
+        {"id": 7, "prompt": [1, 2], "max_new_tokens": 1, "seed": None},
+        {"messages": [{"role": "user", "content": "c"}], "id": "é"},
+        {"prompt": "d", "max_new_tokens": 0},
+    ]
+    text = "\n\n".join(json.dumps(line, ensure_ascii=False) for line in lines) + "\n"
+    file.write_text(text, "utf-8-sig", newline="\r\n")
+    result = run("generate", folder, "--jsonl", "-f", file, "-n", 2, "--max-new-tokens", 3)
+    found = [(r.get("id"), r["text"]) for r in map(json.loads, result.stdout.splitlines())]
+    texts = "abc", "xyz", "a", "x", "abc", "xyz", "", ""
+    assert found == list(zip([None, None, 7, 7, "é", "é", None, None], texts, strict=True))
+    assert prompts == [[BOS, *"a\u2028b>".encode()], [1, 2], [BOS, *b"c>"], [BOS, *b"d>"]]
+
+
+def test_results_that_have_ended_are_written_before_a_failure(folder, script):
+    script([97, EOS, 0], [97, 98, -1])
+    result = run("generate", folder, "--jsonl", stdin='"a"\n"b"')
+    assert (result.exit_code, json.loads(result.stdout)["text"]) == (1, "a")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("plain text", "line 2 is not JSON"),
+        ('{"prompt": "a", "score": NaN}', "line 2 is not JSON"),
+        ('{"question": "a"}', 'line 2 needs one "prompt" or "messages"'),
+        ('""', "and not empty"),
+        ('{"prompt": "a", "top_k": 3}', "line 2 sets top_k, which all lines share"),
+        ('{"prompt": "a", "text": "b"}', "its result would replace"),
+        ('{"prompt": "a", "seed": 3}', "line 1 has no seed"),
+    ],
+)
+def test_a_bad_line_is_named_before_loading(line, message):
+    result = run("generate", "never-loaded", "--jsonl", stdin=f'"fine"\n{line}')
+    assert (result.exit_code, result.stdout) == (1, "") and message in result.stderr
+
+
+def test_a_chat_keeps_its_history_until_it_is_cleared(folder, script):
+    prompts = script([*b"ok", EOS])
+    result = run("chat", folder, "--system", "s", stdin="é\r\n\nb\n/clear\nc".encode("utf-8-sig"))
+    assert (result.exit_code, result.stdout) == (0, "ok\n" * 3)
+    assert prompts == [[BOS, *text.encode()] for text in ("sé>", "séokb>", "sc>")]
+
+
+@pytest.mark.exhaustive
+def test_a_chat_does_not_prefill_its_history_again(folder):
+    result = run("chat", folder, "--max-new-tokens", 2, "--logit-bias", "97=999", stdin="abc\nd")
+    assert result.stdout == "aa\naa\n" and "8 prompt tokens (4 cached)" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -72,6 +125,7 @@ def test_other_encodings_are_refused_by_name(tmp_path, encoding):
         (["generate", "q", "--raw", "--system", "s"], "--raw"),
         (["compare"], "nothing to compare"),
         (["generate", "q", "--logprobs", "2"], "needs --json"),
+        (["generate", "q", "-n", "2"], "-n needs --json"),
         (["generate", "q", "--logit-bias", "the"], "as in 42=-1.5"),
         (["generate", "q", "--repetition-penalty", "0"], "repetition_penalty=0"),
         (["compare", "--dtype", "float16", "--plot", "errors.txt"], "no kind of picture"),
