@@ -1,7 +1,8 @@
 """The compiled programs of generation."""
 
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple
 
 import jax
@@ -81,6 +82,9 @@ def programs_for(structure: Any) -> Programs:
     )
 
 
+_ROW_SHAPES: MutableMapping[Any, dict[Any, Cache]] = weakref.WeakKeyDictionary()
+
+
 class Bound:
     """A model's programs, with its weights passed in."""
 
@@ -98,7 +102,10 @@ class Bound:
         return cache if self.model.mesh or not self._place else jax.device_put(cache, self._place)
 
     def row_shapes(self, capacity: int) -> Cache:
-        return self._start.eval_shape(self.weights, 1, capacity, None)
+        known, key = _ROW_SHAPES.setdefault(self._start, {}), (self.model.dtype, capacity)
+        if key not in known:  # finding them takes as long as a short prefill
+            known[key] = self._start.eval_shape(self.weights, 1, capacity, None)
+        return known[key]
 
     def placed[T](self, arrays: T) -> T:
         """Commit the inputs now, or the second call recompiles."""
