@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from gatework import ops
 from gatework.generation.bursts import burst_length
 from gatework.generation.sampling import Draws
-from gatework.generation.scores import Scores, scored
+from gatework.generation.scores import Scores, likeliest, scored
 from gatework.generation.steering import History, Penalties, Rules, extended, steered
 from gatework.layers import Cache, Decoder, caches
 from gatework.layers.caches import Rows
@@ -224,6 +224,6 @@ def _choose(
     )
     if draws.top_k is None:
         return sample(logits, top_k=top_k)
-    values, tokens = lax.top_k(in_sorting_order(logits), top_k)
+    values, tokens = likeliest(in_sorting_order(logits), top_k)
     places = sample(jnp.where(jnp.arange(top_k) < draws.top_k[:, None], values, -jnp.inf))
     return jnp.where(places < 0, -1, jnp.take_along_axis(tokens, places[:, None], axis=1)[:, 0])

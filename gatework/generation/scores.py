@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int32
 from gatework.pallas_kernels.arrays import in_sorting_order
 
 _FEWEST_TOP_TOKENS = 16  # every k up to this shares one program
+_TILE = 128  # tokens
 
 
 class Scores(NamedTuple):
@@ -31,5 +32,19 @@ def scored(k: int, logits: Float[Array, "B vocabulary"], tokens: Int32[Array, " 
     logits = in_sorting_order(logits)  # NaN counts as -inf, as it does for the sampler
     total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
     chosen = jnp.take_along_axis(logits, tokens[:, None], axis=-1)
-    best, places = lax.top_k(logits, k) if k else (logits[:, :0], tokens[:, None][:, :0])
+    best, places = likeliest(logits, k) if k else (logits[:, :0], tokens[:, None][:, :0])
     return Scores((chosen - total)[:, 0], places, best - total)
+
+
+def likeliest(
+    logits: Float[Array, "B vocabulary"], k: int
+) -> tuple[Float[Array, "B k"], Int32[Array, "B k"]]:
+    """`lax.top_k`, which is slow on a long row. The k best lie in the k tiles of best maxima."""
+    batch, vocabulary = logits.shape
+    if 2 * k * _TILE > vocabulary:
+        return lax.top_k(logits, k)
+    tiles = jnp.pad(logits, ((0, 0), (0, -vocabulary % _TILE)), constant_values=-jnp.inf)
+    tiles = tiles.reshape(batch, -1, _TILE)
+    chosen = jnp.sort(lax.top_k(tiles.max(axis=-1), k)[1])  # in order, so the lower id wins a tie
+    best, places = lax.top_k(jnp.take_along_axis(tiles, chosen[..., None], 1).reshape(batch, -1), k)
+    return best, jnp.take_along_axis(chosen, places // _TILE, 1) * _TILE + places % _TILE
