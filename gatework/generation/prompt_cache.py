@@ -26,6 +26,7 @@ _ID = np.dtype(np.int32)
 # turn is history. So a state that cannot go back is also kept this many tokens earlier.
 _REWRITTEN_TOKENS = 8
 _LEAST_WORTH_A_FORK = 16  # tokens
+_MOST_TO_PREFILL_TWICE = 256  # tokens, which take about as long as one
 
 
 class PromptCache:
@@ -114,10 +115,17 @@ class PromptCache:
 
 
 class Shelf:
-    """The entries of one model, with one patch."""
+    """The entries of one model, with one patch.
 
-    def __init__(self, cache: PromptCache, structure: Any, leaves: Sequence[Any]) -> None:
-        self._cache, self._number = cache, cache._owner(structure, leaves)
+    Args:
+        is_turn: the call has one prompt, so an entry that would delay its first token may wait.
+    """
+
+    def __init__(
+        self, cache: PromptCache, structure: Any, leaves: Sequence[Any], is_turn: bool
+    ) -> None:
+        self._cache, self._number, self._is_turn = cache, cache._owner(structure, leaves), is_turn
+        self.postponed: list[Ids] = []  # to prefill and store after the answer
 
     def longest(self, ids: Ids) -> tuple[int, Cache | None]:
         """How many of the ids need no prefill, and a cache of one row that holds just those."""
@@ -136,7 +144,11 @@ class Shelf:
         """After how many tokens a prefill from `start` should `store` its row."""
         places = {len(ids)}
         if is_prompt and not holds_all:
-            places.add(len(ids) - _REWRITTEN_TOKENS)
+            early = len(ids) - _REWRITTEN_TOKENS
+            if self._is_turn and start < early <= start + _MOST_TO_PREFILL_TWICE:
+                self.postponed.append(ids[:early])
+            else:
+                places.add(early)
             # Where two prompts part, as after a system message, a third is likely to part too.
             fork = _tokens(self._cache._nearest(self._key(ids))[0])
             places |= {fork} if fork >= start + _LEAST_WORTH_A_FORK else set()

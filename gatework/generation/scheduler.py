@@ -50,6 +50,7 @@ def store_answers(
     """
 
     def jobs() -> Iterator[Job]:
+        yield from (Job(ids, collections.deque()) for ids in shelf.postponed)
         for sample, answer in enumerate(answers):
             prompt = request.prompt_of(sample)
             if answer and shelf.longest(prompt[:-1])[0] == len(prompt) - 1:

@@ -101,7 +101,8 @@ class Decoding:
         lengths = lengths[limits[:: request.n] > 0]
         plain = patches is not None
         sizes = sizes_for(request.op, bound, lengths.tolist(), needs, request.batch_size, plain)
-        shelf = None if request.cache is None else Shelf(request.cache, structure, weights)
+        cache, is_turn = request.cache, len(request.prompts) == 1
+        shelf = None if cache is None else Shelf(cache, structure, weights, is_turn)
         yield from scheduler.run(bound, request, sizes, shelf, self.finished)
         if shelf is not None:
             scheduler.store_answers(bound, request, sizes, shelf, self.tokens)
