@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gatework.transforms.capture import capture
     from gatework.transforms.export import export
     from gatework.transforms.log_probs import log_probs
+    from gatework.transforms.perplexity import perplexity
     from gatework.transforms.quantize import quantize
     from gatework.transforms.replace import replace
 
@@ -36,6 +37,7 @@ __all__ = [
     "log_probs",
     "models",
     "ops",
+    "perplexity",
     "precision",
     "quantize",
     "replace",
@@ -54,6 +56,7 @@ _HOMES = {
     "transforms.capture": ("capture",),
     "transforms.export": ("export",),
     "transforms.log_probs": ("log_probs",),
+    "transforms.perplexity": ("perplexity",),
     "transforms.quantize": ("quantize",),
     "transforms.replace": ("replace",),
 }

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -19,9 +21,10 @@ FORMATS = [
 ]
 
 
-def hard_values():
-    """Every tie of every format here, the float32s beside each, and random bits."""
-    ties = np.arange(2**20, dtype=np.uint32) << 12
+@functools.cache
+def hard_values(mantissa_bits=10):
+    """Every tie of every format with so many bits, the float32s beside each, and random bits."""
+    ties = np.arange(2 ** (10 + mantissa_bits), dtype=np.uint32) << 22 - mantissa_bits
     noise = np.random.default_rng(0).integers(0, 2**32, 2**16, dtype=np.uint32)
     values = np.concatenate([ties, ties + 1, ties - 1, noise]).view(np.float32)
     return values[~np.isnan(values)]
@@ -35,15 +38,17 @@ def assert_same_bits(actual, expected):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_equals_a_cast(format):
-    x = hard_values()
+    x = hard_values(max(ml_dtypes.finfo(format).nmant, 7))
     with np.errstate(over="ignore", invalid="ignore"):
         cast = x.astype(format).astype(np.float32)
-    assert_same_bits(round_to(x, format, overflow="ieee"), cast)
+    both = jax.jit(lambda x: (round_to(x, format, overflow="ieee"), round_to(x, format)))(x)
+    assert_same_bits(both[0], cast)
     finite, largest = np.isfinite(x), np.float32(ml_dtypes.finfo(format).max)
     saturated = np.where(np.isfinite(cast), cast, np.copysign(largest, x))
-    assert_same_bits(round_to(x[finite], format), saturated[finite])
+    assert_same_bits(np.asarray(both[1])[finite], saturated[finite])
 
 
+@pytest.mark.exhaustive
 def test_pairs_are_ieee_style():
     x = hard_values()
     for pair, name in [((5, 10), "float16"), ((4, 3), "float8_e4m3"), ((8, 7), "bfloat16")]:

@@ -3,5 +3,6 @@
 from gatework.formats.policy import Precision
 from gatework.formats.quantized import Quantized
 from gatework.formats.rounding import round_to
+from gatework.formats.scaled import Scaled
 
-__all__ = ["Precision", "Quantized", "round_to"]
+__all__ = ["Precision", "Quantized", "Scaled", "round_to"]

@@ -1,59 +1,79 @@
-"""Formats in which a block of small floats shares a scale: MXFP4, MXFP8 and NVFP4."""
+"""Formats in which a block of small floats shares a scale: the MX formats and NVFP4."""
 
 import dataclasses
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array
 
 from gatework.formats.bitwise import round_bits
-from gatework.formats.floats import FloatFormat, FormatLike, float_format
+from gatework.formats.elements import Floats
+from gatework.formats.floats import FloatFormat, float_format
+from gatework.formats.protocol import Wide
 
 _E8M0_REACH = 127
 
 
 @dataclasses.dataclass(frozen=True)
 class BlockFormat:
+    """Blocks run along the last axis, and the last may be short."""
+
     element: FloatFormat
     size: int
     scale: FloatFormat | None = None  # None is a power of two
 
+    @property
+    def spans_rows(self) -> bool:
+        return self.scale is not None
+
+    def rounded(self, x: Wide, key: Array | None, dtype: np.dtype) -> Wide:
+        blocks, finite, peaks = self._blocks(x)
+        if self.scale is None:
+            blocks = round_bits(blocks, key, self.element, power=self._powers(peaks))
+        else:
+            scales, unit = self._scales(peaks, self.scale)
+            blocks = round_bits(_ratio(blocks, scales * unit), key, self.element) * scales * unit
+        return self._like(x, jnp.where(finite, blocks, jnp.nan))
+
+    def saturated(self, x: Wide) -> Array:
+        blocks, _, peaks = self._blocks(x)
+        if self.scale is None:
+            ratios = jnp.ldexp(blocks, -self._powers(peaks))
+        else:
+            ratios = _ratio(blocks, jnp.multiply(*self._scales(peaks, self.scale)))
+        return self._like(x, Floats(self.element).saturated(ratios))
+
+    def _blocks(self, x: Wide) -> tuple[Array, Array, Array]:
+        """The blocks, whether each is finite, and its largest magnitude."""
+        width = x.shape[-1] if x.ndim else 1
+        rows = jnp.pad(x.reshape(-1, width), ((0, 0), (0, -width % self.size)))
+        blocks = rows.reshape(-1, self.size)
+        finite = jnp.isfinite(blocks).all(axis=-1, keepdims=True)
+        return blocks, finite, jnp.where(finite, jnp.abs(blocks).max(axis=-1, keepdims=True), 0)
+
+    def _like(self, x: Wide, blocks: Array) -> Array:
+        width = x.shape[-1] if x.ndim else 1
+        return blocks.reshape(-1, width + -width % self.size)[:, :width].reshape(x.shape)
+
+    def _powers(self, peaks: Array) -> Array:
+        """A block of zeros, or of subnormals, gets the least scale."""
+        exponents = jnp.frexp(jnp.maximum(peaks, jnp.finfo(peaks.dtype).tiny))[1] - 1
+        return jnp.clip(exponents - self.element.max_exponent, -_E8M0_REACH, _E8M0_REACH)
+
+    def _scales(self, peaks: Array, format: FloatFormat) -> tuple[Array, Array]:
+        """One float32 unit for the whole array brings the largest block's scale to its limit."""
+        unit = peaks.max() / (self.element.largest * format.largest)
+        return round_bits(_ratio(peaks / self.element.largest, unit), None, format), unit
+
 
 _E2M1, _E4M3 = float_format("float4_e2m1fn"), float_format("float8_e4m3fn")
-_BLOCK_FORMATS = {
+BLOCK_FORMATS = {
     "mxfp4": BlockFormat(_E2M1, 32),
+    "mxfp6": BlockFormat(float_format("float6_e2m3fn"), 32),
+    "mxfp6_e3m2": BlockFormat(float_format("float6_e3m2fn"), 32),
     "mxfp8": BlockFormat(_E4M3, 32),
     "nvfp4": BlockFormat(_E2M1, 16, _E4M3),
 }
-
-
-def number_format(format: FormatLike) -> FloatFormat | BlockFormat:
-    if isinstance(format, str) and format in _BLOCK_FORMATS:
-        return _BLOCK_FORMATS[format]
-    return float_format(format)
-
-
-def round_blocks(
-    x: Float[Array, "*shape"], key: Array | None, target: BlockFormat
-) -> Float[Array, "*shape"]:
-    """Blocks run along the last axis, and the last may be short. x is float32 or float64."""
-    if x.size == 0:
-        return x
-    width = x.shape[-1] if x.ndim else 1
-    rows = jnp.pad(x.reshape(-1, width), ((0, 0), (0, -width % target.size)))
-    blocks = rows.reshape(-1, target.size)
-    finite = jnp.isfinite(blocks).all(axis=-1, keepdims=True)
-    peaks = jnp.where(finite, jnp.abs(blocks).max(axis=-1, keepdims=True), 0)
-    if target.scale is None:
-        # A block of zeros, or of subnormals, gets the least scale.
-        exponents = jnp.frexp(jnp.maximum(peaks, jnp.finfo(x.dtype).tiny))[1] - 1
-        power = jnp.clip(exponents - target.element.max_exponent, -_E8M0_REACH, _E8M0_REACH)
-        blocks = round_bits(blocks, key, target.element, power=power)
-    else:
-        # One float32 scale for the whole array brings the largest block's scale to its limit.
-        unit = peaks.max() / (target.element.largest * target.scale.largest)
-        scales = round_bits(_ratio(peaks / target.element.largest, unit), None, target.scale)
-        blocks = round_bits(_ratio(blocks, scales * unit), key, target.element) * scales * unit
-    return jnp.where(finite, blocks, jnp.nan).reshape(rows.shape)[:, :width].reshape(x.shape)
 
 
 def _ratio(x: Array, scale: Array) -> Array:

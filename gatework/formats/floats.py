@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 from jaxtyping import DTypeLike
 
-type FormatLike = DTypeLike | tuple[int, int]
+type FloatLike = DTypeLike | tuple[int, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +27,7 @@ class FloatFormat:
         return math.frexp(self.largest)[1] - 1
 
 
-def float_format(format: FormatLike) -> FloatFormat:
+def float_format(format: FloatLike) -> FloatFormat:
     """Resolves a dtype, a dtype's name, or an (exponent bits, mantissa bits) pair."""
     if isinstance(format, tuple | list):
         return _ieee_style(format)
@@ -43,7 +45,8 @@ def float_format(format: FormatLike) -> FloatFormat:
         raise ValueError(
             f"format={format!r} is not a signed float format. Use a name such as 'bfloat16', "
             "'float16', 'float8_e4m3fn', 'float6_e2m3fn' or 'float4_e2m1fn', a pair "
-            "(exponent bits, mantissa bits), or a block format: 'mxfp4', 'mxfp8' or 'nvfp4'."
+            "(exponent bits, mantissa bits), a block format such as 'mxfp4' or 'nvfp4', a packed "
+            "one such as 'q8_0' or 'affine4', a gw.formats.Scaled, a table or a function."
         )
     with np.errstate(invalid="ignore"):
         infinity, nan, zero = np.array([np.inf, np.nan, -0.0]).astype(dtype).astype(np.float64)
@@ -55,6 +58,20 @@ def float_format(format: FormatLike) -> FloatFormat:
         has_nan=math.isnan(nan),
         has_negative_zero=bool(np.signbit(zero)),
     )
+
+
+def wide(dtype: DTypeLike) -> np.dtype:
+    """What values of `dtype` are computed in: float32, or float64 in a reference model."""
+    return np.dtype(np.float64 if dtype == np.dtype(np.float64) else np.float32)
+
+
+def plain(value: Any) -> Any:
+    """As text, numbers and tuples, which can be hashed and saved. A dtype becomes its name."""
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        value = value.tolist()
+    if isinstance(value, tuple | list):
+        return tuple(map(plain, value))
+    return np.dtype(value).name if isinstance(value, type | np.dtype) else value
 
 
 def _ieee_style(pair: tuple[int, int]) -> FloatFormat:

@@ -11,9 +11,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array, DTypeLike, Float
 
 from gatework import graphs
-from gatework.formats.rounding import round_rows
 from gatework.layers.kv_cache import HEADS, KVCache, Ring, Visible
-from gatework.layers.linear import Linear, project
+from gatework.layers.linear import Linear
 from gatework.layers.mesh import Split
 from gatework.layers.norm import RMSNorm
 from gatework.layers.pages import Pages
@@ -21,8 +20,11 @@ from gatework.layers.rotary import Rotary
 from gatework.layers.run import Run
 from gatework.ops.attention import attention
 from gatework.ops.norm import rms_norm
+from gatework.ops.pattern import mixed_by, pattern_of
 
 type KeysAndValues = KVCache | Pages | None
+
+_PATTERN, _BY_HEAD = "mixer.pattern", "batch heads"
 
 
 class Attention(nnx.Module):
@@ -62,6 +64,12 @@ class Attention(nnx.Module):
         self.scale = self.head_size**-0.5 if scale is None else scale
         self.projects, self.kind, self.value_eps = projects, kind, value_eps
 
+    @property
+    def sites(self) -> tuple[str, ...]:
+        own = () if self.projects == "q" else ("keys", "values")
+        names = "qkv.input", "queries", *own, "pattern", "heads", "out.input"
+        return tuple(f"mixer.{name}" for name in names)
+
     def init_cache(self, batch: int, max_length: int, dtype: DTypeLike) -> KeysAndValues:
         if self.projects == "q":
             return None
@@ -78,7 +86,7 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Float[Array, "B T hidden"], cache: KeysAndValues, run: Run
     ) -> tuple[Float[Array, "B T hidden"], KeysAndValues]:
-        projected = run.spread(project(self.qkv, x))
+        projected = run.spread(run.project("mixer.qkv", self.qkv, x))
         tokens, split = (
             projected.shape[:2],
             Split(run.mesh, batch=projected.shape[0], heads=self.key_heads),
@@ -88,27 +96,46 @@ class Attention(nnx.Module):
         if self.gated:
             q, gate = jnp.unstack(q.reshape(*tokens, self.heads, 2, self.head_size), axis=3)
         q = self.rotary(self.q_norm(q) if self.q_norm else q, run.positions)
+        q = run.site("mixer.queries", q, "spread")
         if self.projects != "q":
             new = split.constrain(self._keys_and_values(keys_and_values, run), HEADS)
             if cache is None:
                 run.shared[self.kind] = Visible(new.keys, new.values, None, self.window)
             else:
                 run.shared[self.kind], cache = cache.append(new, run, split)
-        seen = run.shared[self.kind]
+        attend = self._through_pattern if run.wants(_PATTERN) else self._fused
+        out = run.site("mixer.heads", attend(q, run.shared[self.kind], run, split), "spread")
+        if self.gated:
+            out = graphs.sigmoid_gate(gate, out, rounding=run.precision.rounding)
+        return run.project("mixer.out", self.out, run.pack(out.reshape(*tokens, -1))), cache
+
+    def _fused(self, q: Array, seen: Visible, run: Run, split: Split) -> Float[Array, "B T H D"]:
         # backend="gpu" would refuse the shapes that only plain JAX takes.
         backend = "auto" if run.backend == "gpu" else run.backend
         attend = functools.partial(attention, scale=self.scale, window=seen.window, backend=backend)
         mapped = split.map(attend, (HEADS, HEADS, HEADS, "batch", "batch"), HEADS)
-        out = mapped(q, seen.keys, seen.values, seen.offsets, seen.pages)
-        if self.gated:
-            out = graphs.sigmoid_gate(gate, out, rounding=run.precision.rounding)
-        return project(self.out, run.pack(out.reshape(*tokens, -1))), cache
+        return mapped(q, seen.keys, seen.values, seen.offsets, seen.pages)
+
+    def _through_pattern(
+        self, q: Array, seen: Visible, run: Run, split: Split
+    ) -> Float[Array, "B T H D"]:
+        weigh = functools.partial(pattern_of, scale=self.scale, window=seen.window)
+        mapped = split.map(weigh, (HEADS, HEADS, "batch", "batch"), (_BY_HEAD, "batch"))
+        pattern, mask = mapped(q, seen.keys, seen.offsets, seen.pages)
+        if (format := run.precision.format_at(_PATTERN)) is not None:
+            # One more hidden key, so that a row's range holds 0 whether or not a token follows.
+            by_token = jnp.pad(pattern.swapaxes(1, 2), [(0, 0)] * 3 + [(0, 1)])
+            pattern = run.rounded(_PATTERN, by_token, format, "spread")[..., :-1].swapaxes(1, 2)
+        token_axes = (2, 3) if run.offsets is None else (2,)
+        pattern = run.tapped(_PATTERN, jnp.where(mask, pattern, 0), token_axes)
+        mix = split.map(mixed_by, (_BY_HEAD, "batch", HEADS, "batch"), HEADS)
+        return mix(pattern, mask, seen.values, seen.pages)
 
     def _keys_and_values(self, heads: Float[Array, "B T heads D"], run: Run) -> KVCache:
         k, v = heads[:, :, : self.key_heads], heads[:, :, -self.key_heads :]
         k = self.rotary(self.k_norm(k) if self.k_norm else k, run.positions)
         if self.value_eps is not None:
             v = rms_norm(v, self.value_eps).astype(v.dtype)
-        if (format := run.precision.kv_cache) is not None:
-            k, v = round_rows(k, format), round_rows(v, format)
-        return KVCache(k, v)
+        k = run.rounded("cached keys", k, run.precision.kv_cache, "spread")
+        v = run.rounded("cached values", v, run.precision.kv_cache, "spread")
+        return KVCache(run.site("mixer.keys", k, "spread"), run.site("mixer.values", v, "spread"))

@@ -8,6 +8,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, DTypeLike, Float
 
+from gatework.formats.floats import wide
 from gatework.layers.caches import MixerCache
 from gatework.layers.norm import RMSNorm
 from gatework.layers.run import Run
@@ -16,7 +17,10 @@ type Stream = Float[Array, "B T hidden"]
 
 
 class Mixer[C: MixerCache | None](Protocol):
-    """The part of a layer that carries information between tokens. `C` is its kind of cache."""
+    """The part of a layer that carries information between tokens. `C` is its kind of cache.
+
+    It may list in `sites` the names that it gives to `run.site`.
+    """
 
     def init_cache(self, batch: int, max_length: int, dtype: DTypeLike) -> C: ...
 
@@ -49,4 +53,4 @@ class Block[C: MixerCache | None](nnx.Module):
             return self._add(x, run.site("ffn", self.ffn(self.ffn_norm(x), run))), updated
 
     def _add(self, x: Stream, branch: Stream) -> Stream:
-        return (x + self.branch_scale * branch.astype("float32")).astype(x.dtype)
+        return (x + self.branch_scale * branch.astype(wide(x.dtype))).astype(x.dtype)

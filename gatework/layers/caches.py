@@ -1,11 +1,15 @@
 """What a model remembers between calls, and the operations on its rows."""
 
+import collections
 import dataclasses
 from typing import ClassVar, Protocol, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int32, Shaped
+
+from gatework.formats.sizes import bytes_of
 
 type Rows = Int32[Array, " N"]
 
@@ -79,13 +83,36 @@ def shifted_back(
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Cache:
     """What a model remembers of the tokens so far. A layer that keeps nothing has None."""
 
     lengths: Int32[Array, " B"]  # unmasked tokens in each row
     layers: tuple[MixerCache | None, ...]
     max_length: int = dataclasses.field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        """A line for each kind of layer. No value is read but the lengths."""
+        if not all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(self)):  # such as shardings
+            return f"Cache({self.lengths!r}, {self.layers!r}, {self.max_length})"
+        kinds = collections.Counter(
+            f"{type(layer).__name__}: {', '.join(map(_described, jax.tree.leaves(layer)))}"
+            for layer in self.layers
+            if layer
+        )
+        head = f"Cache: lengths {_lengths(self.lengths)} of {self.max_length}"
+        lines = (f"  {count} x {kind}" for kind, count in kinds.items())
+        return "\n".join([f"{head}, {bytes_of(self.layers) / 1e6:,.2f} MB", *lines])
+
+
+def _described(x: Array) -> str:
+    return f"{x.dtype}{list(x.shape)}"
+
+
+def _lengths(x: Array) -> str:
+    concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    readable = concrete and not x.is_deleted() and x.is_fully_addressable
+    return np.array2string(np.array(x), threshold=8, separator=", ") if readable else _described(x)
 
 
 def take_rows(cache: Cache, rows: Rows) -> Cache:

@@ -9,9 +9,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework.layers.caches import ByRow, shifted_back, shifted_in
-from gatework.layers.linear import Linear, project
+from gatework.layers.linear import Linear
 from gatework.layers.mesh import Split
 from gatework.layers.run import Run
+from gatework.layers.sites import inputs_of
 from gatework.layers.weights import Blank, matrix
 from gatework.ops.convolution import History, convolve
 
@@ -62,6 +63,8 @@ class Convolution(nnx.Module):
 class GatedConvolution(nnx.Module):
     """out(after * conv(before * x)), where `in_proj` gives before, after and x."""
 
+    sites = inputs_of("mixer.in_proj", "mixer.out")
+
     def __init__(self, hidden: int, width: int, bias: bool) -> None:
         self.in_proj = Linear(hidden, 3 * hidden, bias=bias)
         self.conv = Convolution(hidden, width, bias)
@@ -77,10 +80,10 @@ class GatedConvolution(nnx.Module):
         self, x: Float[Array, "B T hidden"], cache: ConvCache | None, run: Run
     ) -> tuple[Float[Array, "B T hidden"], ConvCache]:
         cache = cache or self.init_cache(x.shape[0], 0, x.dtype)
-        projected = Split(run.mesh, batch=x.shape[0]).constrain(project(self.in_proj, x), "batch")
+        projected = run.project("mixer.in_proj", self.in_proj, x)
+        projected = Split(run.mesh, batch=x.shape[0]).constrain(projected, "batch")
         before, after, x = jnp.split(projected, 3, axis=-1)
         gated = run.spread(before * x)
         mixed, history = self.conv(gated, cache.history, run)
-        return project(self.out, (after * run.pack(mixed)).astype(x.dtype)), cache.after(
-            gated, history, run
-        )
+        out = run.project("mixer.out", self.out, (after * run.pack(mixed)).astype(x.dtype))
+        return out, cache.after(gated, history, run)

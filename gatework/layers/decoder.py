@@ -10,21 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, Int32
+from jaxtyping import Array, ArrayLike, Bool, DTypeLike, Float, Int, Int32
 
 from gatework import graphs
 from gatework.formats import Precision
+from gatework.formats.floats import wide
 from gatework.layers import calls, extending, inputs, state, summary
 from gatework.layers.caches import Cache, MixerCache
 from gatework.layers.kv_cache import Visible
 from gatework.layers.linear import Embedding, Linear
 from gatework.layers.mesh import Split
 from gatework.layers.norm import RMSNorm
+from gatework.layers.patching import PatchLike
 from gatework.layers.placement import placement
 from gatework.layers.run import Run, Tap
 from gatework.ops import checks
 from gatework.ops.backends import Backend
 
+type TokensLike = Int[ArrayLike, "B T"] | Float[ArrayLike, "B T hidden"]
 type Shared = dict[str, Visible]
 
 
@@ -75,10 +78,13 @@ class Decoder(nnx.Module):
         return summary.as_html(self) if summary.holds_arrays(self) else None
 
     def __call__(
-        self, tokens: Int[ArrayLike, "B T"], *, mask: Bool[ArrayLike, "B T"] | None = None
+        self, tokens: TokensLike, *, mask: Bool[ArrayLike, "B T"] | None = None
     ) -> Float[Array, "B T vocabulary"]:
-        """Float32 logits. `mask` is false on padding, where the logits mean nothing."""
-        return calls.forward(self, *self.checked("model", tokens, mask))
+        """Float32 logits. `mask` is false on padding, where the logits mean nothing.
+
+        In place of ids, `tokens` may be their embeddings: the values of the site "embed".
+        """
+        return calls.forward(self, *self.checked("model", tokens, mask, embedded=True))
 
     def init_cache(self, batch: int, max_length: int) -> Cache:
         batch = checks.count("init_cache", "batch", batch, minimum=1)
@@ -88,13 +94,14 @@ class Decoder(nnx.Module):
 
     def extend(
         self,
-        tokens: Int[ArrayLike, "B T"],
+        tokens: TokensLike,
         cache: Cache,
         *,
         mask: Bool[ArrayLike, "B T"] | None = None,
         last_only: bool = False,
         check: bool = True,
         donate: bool = False,
+        patch: PatchLike | None = None,
     ) -> tuple[Float[Array, "B T vocabulary"], Cache]:
         """Continues the rows in `cache`, which stays usable. Gives logits and a new cache.
 
@@ -104,9 +111,10 @@ class Decoder(nnx.Module):
                 there is no callback, and a row that overflows gets NaN logits.
             donate: gives up `cache`, and writes in its memory. Tokens that are on the device are
                 not waited for, so there an id outside the vocabulary gives NaN logits.
+            patch: as in `capture`, for these tokens.
         """
         options = {"last_only": last_only, "check": check, "donate": donate}
-        return extending.extend(self, tokens, cache, mask, **options)
+        return extending.extend(self, tokens, cache, mask, patch, **options)
 
     def frozen_extend(self) -> Callable[..., tuple[Float[Array, "B T vocabulary"], Cache]]:
         """`extend` for a loop: it keeps today's modules and weights, and so does not walk them."""
@@ -117,7 +125,7 @@ class Decoder(nnx.Module):
 
     def advance(
         self,
-        tokens: Int32[Array, "B T"],
+        tokens: Int32[Array, "B T"] | Float[Array, "B T hidden"],
         counts: Int32[Array, " B"] | None = None,
         cache: Cache | None = None,
         tap: Tap | None = None,
@@ -131,17 +139,17 @@ class Decoder(nnx.Module):
         run = Run(tokens.shape[1], offsets, counts, self.precision, self.backend, tap, self.mesh)
         if (real := run.real) is not None:
             run = dataclasses.replace(run, packed=packed)
-            tokens = run.pack(jnp.where(real, tokens, 0))
+            tokens = run.pack(jnp.where(real if tokens.ndim == 2 else real[..., None], tokens, 0))
         with placement(run.placement), jax.named_scope("embed"):
-            x = run.site("embed", self.embed(tokens, self.dtype))
-            layers = list(self.layers_with_inputs(tokens, x))
-        # Where no site is told apart by name, layers of one kind share a trace.
-        alike = cache is not None and tap is None and not self.precision.sites
+            x = run.site("embed", self.embedded(tokens, self.dtype, run))
+            layers = list(self.layers_with_inputs(tokens, x, run))
+        # With no tap to tell them apart by name, layers of one kind share a trace.
+        alike = cache is not None and tap is None
         shared: Shared = {}
         updated = []
         for index, (layer, extras) in enumerate(layers):
-            step: Any = functools.partial(_run_layer, run.in_layer(index))
-            step = functools.partial(_traced_once, run) if alike else step
+            step: Any = _traced_once if alike else _run_layer
+            step = functools.partial(step, run.in_layer(index, layer))
             step = jax.checkpoint(step) if self.remat and tap is None else step
             with placement(run.placement), jax.named_scope(f"layers.{index}"):
                 outcome = step(state.flat(layer), x, cache and cache.layers[index], shared, extras)
@@ -162,8 +170,12 @@ class Decoder(nnx.Module):
         states = tuple(layer.mixer.placed(own, self.mesh, batch) for layer, own in pairs)
         return Cache(Split(self.mesh).constrain(cache.lengths, ""), states, cache.max_length)
 
+    def embedded(self, tokens: Array, dtype: DTypeLike, run: Run) -> Float[Array, "B T hidden"]:
+        with placement(run.at("embed")):
+            return self.embed(tokens, dtype) if tokens.ndim == 2 else tokens.astype(dtype)
+
     def layers_with_inputs(
-        self, tokens: Array, x: Array
+        self, tokens: Array, x: Array, run: Run | None = None
     ) -> Iterable[tuple[Any, tuple[Array, ...]]]:
         """A family whose layers take more than the residual stream overrides this."""
         return ((layer, ()) for layer in self.layers)
@@ -171,13 +183,24 @@ class Decoder(nnx.Module):
     def logits(
         self, x: Float[Array, "*batch hidden"], tap: Tap | None = None
     ) -> Float[Array, "*batch vocabulary"]:
+        """The final norm and the head, for any values of the residual stream: the logit lens."""
+        x = checks.floats("logits", "x", x, min_rank=1)
+        hidden = *x.shape[:-1], self.config.size("hidden_size")
+        checks.shape("logits", "x", x, hidden, "[..., hidden]")
+        current = jax.sharding.get_abstract_mesh()
+        on_own_mesh = self.mesh is None or current == self.mesh.abstract_mesh
+        inside = tap is not None or (checks.is_traced(x) and on_own_mesh)
+        return self._logits(x, tap) if inside else _lens(self, x)
+
+    def _logits(self, x: Array, tap: Tap | None = None) -> Array:
         run = Run(0, None, None, self.precision, self.backend, tap, self.mesh)
         with placement(run.placement), jax.named_scope("head"):
             x = self.norm(x)
             if self.head is None:
-                logits = self.embed.times(x, "float32")
+                with placement(run.at("embed")):
+                    logits = self.embed.times(run.site("head.input", x), wide(x.dtype))
             else:
-                logits = self.head(x).astype(jnp.float32)
+                logits = run.product("head", self.head, x).astype(wide(x.dtype))
         logits *= self.logit_scale
         if self.logit_cap is not None:
             logits = graphs.logit_softcap(logits, self.logit_cap)
@@ -204,3 +227,4 @@ def _run_layer(run: Run, layer: state.Flat[Any], *arrays: Any) -> Any:
 
 
 _traced_once = jax.jit(_run_layer)
+_lens = calls.program(Decoder._logits)

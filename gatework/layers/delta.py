@@ -11,10 +11,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework import graphs, ops
-from gatework.formats.rounding import round_rows
+from gatework.formats.floats import wide
 from gatework.layers.caches import ByRow, shifted_back, shifted_in
 from gatework.layers.convolution import ConvCache, Convolution
-from gatework.layers.linear import Linear, project
+from gatework.layers.linear import Linear
 from gatework.layers.mesh import Split
 from gatework.layers.norm import RMSNorm
 from gatework.layers.run import Run
@@ -24,6 +24,7 @@ from gatework.ops.convolution import History
 from gatework.ops.prepare_delta import Inputs, from_convolved, prepare_delta
 
 _TOKENS, _STATE, _ROWS = "batch - heads", "batch heads", "batch"
+_INPUTS = tuple(f"mixer.{name}" for name in ("queries", "keys", "values", "decay", "beta"))
 
 
 @jax.tree_util.register_dataclass
@@ -43,7 +44,7 @@ class DeltaCache(ByRow):
         batch, heads, key_size, value_size = self.state.shape
         dtype = self.conv.inputs.dtype
         keys = jnp.zeros((batch, tokens, self.key_heads, key_size), dtype)
-        gates = jnp.zeros((batch, tokens, heads), jnp.float32)
+        gates = jnp.zeros((batch, tokens, heads), wide(dtype))
         pending = Inputs(keys, keys, jnp.zeros((*gates.shape, value_size), dtype), gates, gates)
         return dataclasses.replace(self, conv=self.conv.with_spare(tokens), pending=pending)
 
@@ -54,6 +55,8 @@ class DeltaCache(ByRow):
 
 class GatedDelta(nnx.Module):
     """`in_proj` gives q, k and v (which pass through `conv`), the output gate, beta and dt."""
+
+    sites = "mixer.in_proj.input", *_INPUTS, "mixer.state", "mixer.heads", "mixer.out.input"
 
     def __init__(
         self, hidden: int, keys: tuple[int, int], values: tuple[int, int], width: int, eps: float
@@ -70,7 +73,7 @@ class GatedDelta(nnx.Module):
         self.out = Linear(value_width, hidden, split_by="inputs")
 
     def init_cache(self, batch: int, max_length: int, dtype: DTypeLike) -> DeltaCache:
-        state = jnp.zeros((batch, self.values[0], self.keys[1], self.values[1]), jnp.float32)
+        state = jnp.zeros((batch, self.values[0], self.keys[1], self.values[1]), wide(dtype))
         return DeltaCache(ConvCache(self.conv.init_cache(batch, dtype)), state, None, self.keys[0])
 
     def placed(self, cache: DeltaCache, mesh: Mesh | None, batch: int) -> DeltaCache:
@@ -86,9 +89,13 @@ class GatedDelta(nnx.Module):
     ) -> tuple[Float[Array, "B T hidden"], DeltaCache]:
         cache = cache or self.init_cache(x.shape[0], 0, x.dtype)
         split = self._split(run.mesh, cache.state.shape[0])
-        packed = self._split(run.mesh, x.shape[0]).constrain(project(self.in_proj, x), _ROWS)
+        packed = run.project("mixer.in_proj", self.in_proj, x)
+        packed = self._split(run.mesh, x.shape[0]).constrain(packed, _ROWS)
         projected = run.spread(packed)
         inputs, history = self._inputs(projected, cache.conv.history, run, split)
+        if any(map(run.wants, _INPUTS)):
+            at_sites = (run.site(*pair, "spread") for pair in zip(_INPUTS, inputs, strict=True))
+            inputs = Inputs(*at_sites).without_padding(run.counts)
         rule = functools.partial(_delta_rule, run.backend)
         mapped = split.map(rule, (_TOKENS, _STATE), (_TOKENS, _STATE))
         if cache.pending is None:
@@ -96,11 +103,13 @@ class GatedDelta(nnx.Module):
         else:
             out, state, pending = _lagging(mapped, inputs, cache.state, cache.pending, run)
         if run.precision.state != "float32":
-            state = round_rows(state, run.precision.state, axes=3)
+            state = run.rounded("stored state", state, run.precision.state, "state")
+        state, out = run.site("mixer.state", state, "state"), run.site("mixer.heads", out, "spread")
         gate = packed[..., self.parts[0] : sum(self.parts[:2])]
         out = graphs.precise_swiglu(gate, self.norm(run.pack(out)).reshape(gate.shape))
         conv = cache.conv.after(projected[..., : self.parts[0]], history, run)
-        return project(self.out, out), DeltaCache(conv, state, pending, cache.key_heads)
+        out = run.project("mixer.out", self.out, out)
+        return out, DeltaCache(conv, state, pending, cache.key_heads)
 
     def _inputs(
         self, projected: Array, history: History, run: Run, split: Split

@@ -15,6 +15,7 @@ from gatework.layers import calls, state
 from gatework.layers.caches import Cache
 from gatework.layers.calls import Logits, Mask, Tokens
 from gatework.layers.padding import Packing
+from gatework.layers.patching import Patches, PatchLike, checked_patch, tap_for
 from gatework.ops import checks
 
 if TYPE_CHECKING:
@@ -30,9 +31,17 @@ type Extend = Callable[..., tuple[Logits, Cache]]
 
 
 def extend(
-    model: "Decoder", tokens: Any, cache: Cache, mask: Any, *, donate: bool, **options: bool
+    model: "Decoder",
+    tokens: Any,
+    cache: Cache,
+    mask: Any,
+    patch: PatchLike | None,
+    *,
+    donate: bool,
+    **options: bool,
 ) -> tuple[Logits, Cache]:
-    run = functools.partial(_donating if donate else _keeping, model)
+    patches = checked_patch("extend", model, patch)
+    run = functools.partial(_donating if donate else _keeping, model, patches)
     return _checked_call(model, run, tokens, cache, mask, donate, **options)
 
 
@@ -65,7 +74,7 @@ def _frozen_programs(structure: Any, graph: Any) -> list[Extend]:
     def run(leaves: list[Any], *arrays: Any, **static: Any) -> tuple[Logits, Cache]:
         model = state.Flat(leaves, structure, graph).module()
         with state.refusing_state("frozen_extend", model):
-            return _extend(model, *arrays, **static)
+            return _extend(model, None, *arrays, **static)
 
     def extend(leaves: list[Any], *arrays: Any, **static: Any) -> tuple[Logits, Cache]:
         model = state.Flat(leaves, structure, graph).module()
@@ -85,7 +94,7 @@ def _checked_call(
     last_only: bool,
     check: bool,
 ) -> tuple[Logits, Cache]:
-    tokens, mask = model.checked("extend", tokens, mask, wait=not donate)
+    tokens, mask = model.checked("extend", tokens, mask, wait=not donate, embedded=True)
     if not isinstance(cache, Cache):
         raise TypeError(_FOREIGN_CACHE)
     checks.shape("extend", "cache.lengths", cache.lengths, (len(tokens),), "the batch of tokens")
@@ -107,21 +116,34 @@ def _checked_call(
 
 
 def _extend(
-    model: "Decoder", tokens: Tokens, cache: Cache, mask: Mask, *, last_only: bool, check: bool
+    model: "Decoder",
+    patches: Patches | None,
+    tokens: Tokens,
+    cache: Cache,
+    mask: Mask,
+    *,
+    last_only: bool,
+    check: bool,
 ) -> tuple[Logits, Cache]:
     own = jax.eval_shape(
         lambda: calls.empty_cache(model, batch=len(tokens), max_length=cache.max_length)
     )
     if _layout(cache) != _layout(own):
         raise TypeError(_FOREIGN_CACHE)
-    return continued(model, tokens, cache, mask, last_only, check)
+    return continued(model, tokens, cache, mask, last_only, check, patches)
 
 
 def continued(
-    model: "Decoder", tokens: Tokens, cache: Cache, mask: Mask, last_only: bool, check: bool
+    model: "Decoder",
+    tokens: Tokens,
+    cache: Cache,
+    mask: Mask,
+    last_only: bool,
+    check: bool,
+    patches: Patches | None = None,
 ) -> tuple[Logits, Cache]:
     packing = Packing.of(mask)
-    x, cache = model.advance(packing.pack(tokens), packing.counts, cache)
+    x, cache = model.advance(packing.pack(tokens), packing.counts, cache, tap_for(patches, packing))
     if not last_only:
         x = packing.unpack(x)
     elif packing.counts is None:
@@ -134,7 +156,7 @@ def continued(
         report = functools.partial(jax.pure_callback, fail, lengths, vmap_method="expand_dims")
         lengths = lax.cond((lengths > limit).any(), report, lambda lengths: lengths, lengths)
     x = jnp.where((lengths > limit)[:, None, None], jnp.nan, x)
-    return model.logits(x), dataclasses.replace(cache, lengths=lengths)
+    return model.logits(x, tap_for(patches)), dataclasses.replace(cache, lengths=lengths)
 
 
 def _layout(cache: Cache) -> tuple[object, list[object]]:
@@ -151,5 +173,5 @@ def _require_room(limit: int, lengths: np.ndarray) -> np.ndarray:
     return lengths
 
 
-_keeping = calls.program(_extend, static_argnames=_STATIC)
-_donating = calls.program(_extend, static_argnames=_STATIC, donate_argnums=2)
+_keeping = calls.patched_program(_extend, static_argnames=_STATIC)
+_donating = calls.patched_program(_extend, static_argnames=_STATIC, donate_argnums=3)

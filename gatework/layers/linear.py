@@ -11,9 +11,10 @@ from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework import ops
 from gatework.formats import Quantized
+from gatework.formats.floats import wide
 from gatework.layers.mesh import Split, columns_of
 from gatework.layers.placement import placement
-from gatework.layers.weights import Blank, matrix, parts_of, shape_of
+from gatework.layers.weights import Blank, matrix, named_modules, parts_of, shape_of
 from gatework.ops.linear import backend_for
 
 type Projection = Callable[[Array], Array]
@@ -42,8 +43,11 @@ class Matrix(nnx.Module):
         return self._split(mesh, part).sharding("outputs inputs") if name == "weight" else None
 
     def times(self, x: Float[Array, "*batch in"], dtype: DTypeLike) -> Float[Array, "*batch out"]:
-        products = [self._times(x, part, dtype) for part in parts_of(self.weight.get_value())]
-        return jnp.concatenate(products, axis=-1)
+        here = placement.value
+        weight = here.as_used(self.weight.get_value(), x.dtype)
+        if here.accumulator:  # a mesh must not split the sum, or the blocks of its format
+            return here.accumulated(x, weight).astype(dtype)
+        return jnp.concatenate([self._times(x, part, dtype) for part in parts_of(weight)], axis=-1)
 
     def _times(self, x: Array, weight: Any, dtype: DTypeLike) -> Array:
         split = self._split(placement.value.mesh, weight, x.shape[:-1])
@@ -52,7 +56,7 @@ class Matrix(nnx.Module):
         def product(x: Array, weight: Any) -> Array:
             if not split.axes["inputs"]:
                 return ops.linear(x, weight, out_dtype=dtype, backend=backend)
-            partial = ops.linear(x, weight, out_dtype="float32", backend=backend)
+            partial = ops.linear(x, weight, out_dtype=wide(x.dtype), backend=backend)
             return split.total("inputs")(partial).astype(dtype)
 
         rows = _rows(x.ndim - 1)
@@ -89,15 +93,20 @@ class Linear(Matrix):
         self.wide, self.split_by = wide, split_by
 
     def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
-        dtype = jnp.float32 if self.wide else x.dtype
+        dtype = wide(x.dtype) if self.wide else x.dtype
         if self.bias is None:
             return self.times(x, dtype)
-        return (self.times(x, "float32") + self.bias[...]).astype(dtype)
+        return (self.times(x, wide(x.dtype)) + self.bias[...]).astype(dtype)
 
 
-def project(layer: Projection, x: Array) -> Array:
-    """Calls a linear layer, or a stand-in for one whose own dtype may be wider than x's."""
-    return layer(x).astype(x.dtype)
+def require_matrix(path: str, layer: Projection) -> None:
+    """A policy reaches through a stand-in only to a layer of ours that it holds."""
+    inside = named_modules(layer) if isinstance(layer, nnx.Module) else ()
+    if not any(isinstance(module, Matrix) for _, module in inside):
+        raise TypeError(
+            f"Precision: weights and accumulator cannot reach {path}, which is a "
+            f"{type(layer).__name__}. Wrap the model's own layer, as nnx.LoRA(base_module=layer)."
+        )
 
 
 class Embedding(Matrix):
@@ -109,7 +118,7 @@ class Embedding(Matrix):
         self, tokens: Int32[Array, "*batch"], dtype: DTypeLike = "float32"
     ) -> Float[Array, "*batch size"]:
         """A quantized table gives `dtype`. An id outside the vocabulary gives NaN."""
-        table, tokens = self.weight.get_value(), jnp.asarray(tokens)
+        table, tokens = placement.value.as_used(self.weight.get_value(), dtype), jnp.asarray(tokens)
         split, rows = self._split(placement.value.mesh, table, tokens.shape), _rows(tokens.ndim)
 
         def look_up(tokens: Array, table: Any) -> Array:

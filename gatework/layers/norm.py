@@ -1,9 +1,9 @@
 """The RMS norm layer."""
 
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from gatework.formats.floats import wide
 from gatework.layers.weights import Blank
 from gatework.ops.norm import rms_norm
 
@@ -16,5 +16,5 @@ class RMSNorm(nnx.Module):
         self.eps, self.offset = eps, offset
 
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-        scale = self.offset + self.weight[...].astype(jnp.float32)
+        scale = self.offset + self.weight[...].astype(wide(x.dtype))
         return (rms_norm(x, self.eps) * scale).astype(x.dtype)

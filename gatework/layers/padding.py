@@ -17,12 +17,19 @@ class Packing(NamedTuple):
             return cls()
         return cls(mask.sum(axis=1, dtype=jnp.int32), jnp.argsort(~mask, axis=1, stable=True))
 
-    def pack[T](self, tree: T) -> T:
-        return tree if self.order is None else _permute(tree, self.order)
+    def pack[T](self, tree: T, axes: tuple[int, ...] = (1,)) -> T:
+        return tree if self.order is None else _permute(tree, self.order, axes)
 
-    def unpack[T](self, tree: T) -> T:
-        return tree if self.order is None else _permute(tree, jnp.argsort(self.order, axis=1))
+    def unpack[T](self, tree: T, axes: tuple[int, ...] = (1,)) -> T:
+        return tree if self.order is None else _permute(tree, jnp.argsort(self.order, axis=1), axes)
 
 
-def _permute[T](tree: T, order: Array) -> T:
-    return jax.tree.map(lambda x: x[jnp.arange(order.shape[0])[:, None], order], tree)
+def _permute[T](tree: T, order: Array, axes: tuple[int, ...]) -> T:
+    def permuted(x: Array) -> Array:
+        for axis in axes:
+            x = x.swapaxes(1, axis) if axis > 1 else x
+            x = x[jnp.arange(order.shape[0])[:, None], order]
+            x = x.swapaxes(1, axis) if axis > 1 else x
+        return x
+
+    return jax.tree.map(permuted, tree)

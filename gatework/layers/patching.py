@@ -122,16 +122,14 @@ class Tap:
         entries = self.patches.entries if self.patches else ()
         return site in self.kept or any(site in patch.sites for patch in entries)
 
-    def __call__(self, site: str, value: Any) -> Any:
-        if not self.wants(site):
-            return value
-        value = self.packing.unpack(value)
+    def __call__(self, site: str, value: Any, token_axes: tuple[int, ...]) -> Any:
+        value = self.packing.unpack(value, token_axes)
         if self.patches:
             for patch in self.patches.entries:
                 value = _patched(self.patches, patch, site, value) if site in patch.sites else value
         if site in self.kept:
             self.values[site] = value
-        return self.packing.pack(value)
+        return self.packing.pack(value, token_axes)
 
 
 def tap_for(patches: Patches | None, packing: Packing | None = None) -> Tap | None:

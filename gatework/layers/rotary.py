@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
 
+from gatework.formats.floats import wide
+
 
 @dataclasses.dataclass(frozen=True)
 class Rotary:
@@ -17,8 +19,8 @@ class Rotary:
     def __call__(
         self, x: Float[Array, "B T H D"], positions: Int32[Array, "#B T"]
     ) -> Float[Array, "B T H D"]:
-        pairs = len(self.frequencies)
-        angles = positions[..., None, None].astype(jnp.float32) * np.array(self.frequencies, "f4")
+        pairs, dtype = len(self.frequencies), wide(x.dtype)
+        angles = positions[..., None, None].astype(dtype) * np.array(self.frequencies, dtype)
         cos, sin = self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
         first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
         turned = first * cos - second * sin, second * cos + first * sin

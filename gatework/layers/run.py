@@ -2,21 +2,33 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Int32, Shaped
+from jaxtyping import Array, Bool, Int32, PRNGKeyArray, Shaped
 
 from gatework.formats import Precision
-from gatework.formats.floats import FormatLike
-from gatework.formats.rounding import round_rows
-from gatework.layers.placement import Placement
+from gatework.formats.policy import seed_of, weight_format
+from gatework.formats.rounding import key_of, round_rows
+from gatework.formats.vocabulary import FormatLike
+from gatework.layers.linear import Projection, require_matrix
+from gatework.layers.placement import Placement, placement
+from gatework.layers.sites import policy_in_layer, weight_path
 from gatework.ops.backends import Backend
 
-type Tap = Callable[[str, Any], Any]
+# A value's tokens lie as in the residual stream, or "spread" into their own rows. A "state" has
+# one value for each row.
+type Layout = Literal["stream", "spread", "state"]
+
+
+class Tap(Protocol):
+    """Sees the values at sites, and may replace them."""
+
+    def wants(self, site: str) -> bool: ...
+
+    def __call__(self, site: str, value: Any, token_axes: tuple[int, ...]) -> Any: ...
 
 
 @functools.partial(
@@ -31,11 +43,11 @@ class Run:
     length: int
     offsets: Int32[Array, " B"] | None  # tokens already in the cache; None with no cache
     counts: Int32[Array, " B"] | None  # real tokens in each row; None if there is no padding
-    precision: Precision
+    precision: Precision  # within a layer, in that layer's own names
     backend: Backend
     tap: Tap | None = None
     mesh: Mesh | None = None
-    prefix: str = ""
+    prefix: str = ""  # of the names that the tap sees
     # If set, the residual stream holds the real tokens end to end, in this many rows of `length`.
     # A mixer spreads them into their own rows, and packs its result.
     packed: int | None = None
@@ -72,28 +84,68 @@ class Run:
         tokens = x.at[rows, places - (ends - self.counts)[rows]].get(mode="clip")
         return tokens.reshape(self.packed, self.length, *x.shape[2:])
 
-    def in_layer(self, index: int) -> "Run":
-        return dataclasses.replace(self, prefix=f"layers.{index}.")
+    def in_layer(self, index: int, layer: Any) -> "Run":
+        """With no tap, layers that round alike get equal runs, and so can share a trace."""
+        prefix = "" if self.tap is None else f"layers.{index}."
+        policy = policy_in_layer(self.precision, index, layer)
+        return dataclasses.replace(self, prefix=prefix, precision=policy)
 
-    def site[T](self, name: str, value: T) -> T:
+    def wants(self, name: str) -> bool:
+        """Whether a site must be computed by itself, where a kernel would hide it."""
+        tapped = self.tap is not None and self.tap.wants(self.prefix + name)
+        return tapped or self.precision.format_at(name) is not None
+
+    def site[T](self, name: str, value: T, layout: Layout = "stream") -> T:
         """A named point where the policy may round a value and `capture` may see or patch it."""
-        name = self.prefix + name
-        if (format := self.precision.format_at(name)) is not None:
-            value = round_site(value, format)
-        return value if self.tap is None else self.tap(name, value)
+        value = self.rounded(name, value, self.precision.format_at(name), layout)
+        return self.tapped(name, value, () if layout == "state" else (1,))
 
+    def tapped[T](self, name: str, value: T, token_axes: tuple[int, ...]) -> T:
+        if self.tap is None or not self.tap.wants(self.prefix + name):
+            return value
+        return self.tap(self.prefix + name, value, token_axes)
 
-def round_site[T](value: T, format: FormatLike) -> T:
-    """Each token by itself. A routing's indices stay as they are."""
-    return jax.tree.map(
-        lambda x: round_rows(x, format) if jnp.issubdtype(x.dtype, jnp.floating) else x, value
-    )
+    def rounded[T](
+        self, name: str, value: T, format: FormatLike | None, layout: Layout = "stream"
+    ) -> T:
+        """Each token by itself. A routing's indices stay as they are."""
 
+        def one(x: Array) -> Array:
+            if format is None or not jnp.issubdtype(x.dtype, jnp.floating):
+                return x
+            return round_rows(x, format, 3 if layout == "state" else 1, self._keys(name, x, layout))
 
-def site_kinds(layer: Any) -> tuple[str, ...]:
-    return "mixer", *["routing"] * hasattr(layer.ffn, "experts"), "ffn", "residual"
+        return jax.tree.map(one, value)
 
+    def _keys(self, name: str, x: Array, layout: Layout) -> PRNGKeyArray | None:
+        """A token's noise follows from the seed, the site and its position, and nothing else."""
+        if (key := key_of(seed_of(self.precision, name))) is None:
+            return None
+        if self.length == 0:  # the head, which is not told positions
+            return jnp.broadcast_to(key, x.shape[:-1])
+        rows = len(x) if self.counts is None else len(self.counts)
+        places = jnp.broadcast_to(self.positions, (rows, self.length))
+        if layout == "state":
+            places = places[:, 0] + (self.length if self.counts is None else self.counts)
+        elif layout == "stream":
+            places = self.pack(places)
+        return jax.vmap(jax.random.fold_in, (None, 0))(key, places.ravel()).reshape(places.shape)
 
-def site_names(model: Any) -> list[str]:
-    inner = (f"layers.{n}.{k}" for n, layer in enumerate(model.layers) for k in site_kinds(layer))
-    return ["embed", *inner, "logits"]
+    def at(self, path: str) -> Placement:
+        """How the matrix at `path` runs and rounds."""
+        policy = self.precision
+        format = weight_format(policy, weight_path(path))
+        here = Placement(self.backend, self.mesh, format, policy.accumulator)
+        return here._replace(seed=seed_of(policy, path)) if here.rounds else here
+
+    def product(self, path: str, layer: Projection, x: Array) -> Array:
+        """Calls the linear layer at `path`, or a stand-in for it."""
+        x = self.site(f"{path}.input", x)
+        if (here := self.at(path)).rounds:
+            require_matrix(path, layer)
+        with placement(here):
+            return layer(x)
+
+    def project(self, path: str, layer: Projection, x: Array) -> Array:
+        """`product` in x's dtype, since a stand-in's own may be wider."""
+        return self.product(path, layer, x).astype(x.dtype)

@@ -5,7 +5,11 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, DTypeLike
+
+from gatework.formats import Quantized
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +37,12 @@ def stays_float32(weight: nnx.Variable) -> bool:
 def parts_of(weight: Any) -> tuple[Any, ...]:
     """A weight is an array or a `Quantized`; or a tuple, if its fused parts differ in format."""
     return weight if isinstance(weight, tuple) else (weight,)
+
+
+def dense(weight: Any, dtype: DTypeLike) -> Array:
+    """As one array. Its packed parts are unpacked to `dtype`."""
+    parts = [x.dequantize(dtype) if isinstance(x, Quantized) else x for x in parts_of(weight)]
+    return jnp.concatenate(parts, axis=-2)
 
 
 def shape_of(weight: Any) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from gatework import internals
+from gatework.formats.floats import wide
 from gatework.ops.backends import HOPPER, TPU, Backend, kernels
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 
@@ -113,7 +114,7 @@ def _query_block(
     einsum = functools.partial(
         jnp.einsum,
         precision="highest" if q.dtype == jnp.float32 else "default",
-        preferred_element_type=jnp.float32,
+        preferred_element_type=wide(q.dtype),
     )
 
     def absorb(running: tuple[Array, ...], first: Array) -> tuple[Array, ...]:
@@ -133,7 +134,7 @@ def _query_block(
         needed = (first <= places.max()) & (places.min() - (first + keys - 1) < reach)
         return lax.cond(needed, absorb, lambda running, _: running, running, first), None
 
-    out = jnp.zeros_like(jnp.moveaxis(q, 1, 3), jnp.float32)
+    out = jnp.zeros_like(jnp.moveaxis(q, 1, 3), wide(q.dtype))
     running: tuple[Array, ...] = out[..., :1] + _HIDDEN, out[..., :1], out
     if keys == total_keys:
         running = absorb(running, jnp.int32(0))

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike
 
 from gatework.formats import Quantized
 
-FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)  # float64 is for references
 
 
 def floats(op: str, name: str, value: ArrayLike, min_rank: int = 0) -> Array:

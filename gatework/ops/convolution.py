@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
+from gatework.formats.floats import wide
+
 type History = Float[Array, "B width-1 channels"]
 
 
@@ -17,8 +19,8 @@ def convolve(
 ) -> tuple[Float[Array, "B T channels"], History]:
     """Gives a float32 result, and the history after each row's first `counts` tokens."""
     length, width = x.shape[1], taps.shape[2]
-    inputs, taps = jnp.concatenate([history, x], axis=1), taps.astype(jnp.float32)
-    out = jnp.zeros(()) if bias is None else bias
+    inputs, taps = jnp.concatenate([history, x], axis=1), taps.astype(wide(x.dtype))
+    out = jnp.zeros((), taps.dtype) if bias is None else bias
     for tap in range(width):
         out += inputs[:, tap : tap + length] * taps[:, 0, tap]
     if counts is None:

@@ -24,9 +24,9 @@ def step(
     scale: float,
     tiled: bool,
 ) -> tuple[Float[Array, "B Hv V"], Float[Array, "B Hv K V"]]:
-    q, k = (for_value_heads(x.astype(jnp.float32), v.shape[1], tiled)[..., None] for x in (q, k))
+    q, k = (for_value_heads(x.astype(state.dtype), v.shape[1], tiled)[..., None] for x in (q, k))
     state = state * jnp.exp(g)[..., None, None]
-    new_value = beta[..., None] * (v.astype(jnp.float32) - (k * state).sum(axis=-2))
+    new_value = beta[..., None] * (v.astype(state.dtype) - (k * state).sum(axis=-2))
     state = state + k * new_value[..., None, :]
     return (scale * (q * state).sum(axis=-2)).astype(v.dtype), state
 
@@ -56,7 +56,7 @@ def chunked(
     precision = "highest" if jnp.float32 in (q.dtype, k.dtype, dtype) else "high"
 
     def in_chunks(x: Array) -> Float[Array, "N B H C ..."]:
-        x = jnp.broadcast_to(x.astype(jnp.float32), (batch, *x.shape[1:]))
+        x = jnp.broadcast_to(x.astype(state.dtype), (batch, *x.shape[1:]))
         x = jnp.pad(x, [(0, 0), (0, chunks * chunk_size - length)] + [(0, 0)] * (x.ndim - 2))
         return jnp.moveaxis(x.reshape(batch, chunks, chunk_size, *x.shape[2:]), (1, 2), (0, 3))
 
@@ -66,14 +66,14 @@ def chunked(
     q, k = (in_chunks(for_value_heads(x, heads, tiled)) for x in (q, k))
     v, g, beta = in_chunks(v), in_chunks(g), in_chunks(beta)[..., None]
     # Each span of g is summed by itself: a difference of running sums loses the small terms.
-    lower = jnp.tri(chunk_size, dtype=jnp.float32)
+    lower = jnp.tri(chunk_size, dtype=state.dtype)
     spans = jnp.matmul(lower * g[..., None, :], jnp.tril(lower, -1), precision="highest")
     decay = jnp.exp(spans) * lower
     from_start = jnp.exp(spans[..., :1] + g[..., :1, None])
 
     inverse = jax.scipy.linalg.solve_triangular(
         beta * dot(k, k.mT) * decay,
-        jnp.broadcast_to(jnp.eye(chunk_size, dtype=jnp.float32), decay.shape),
+        jnp.broadcast_to(jnp.eye(chunk_size, dtype=state.dtype), decay.shape),
         lower=True,
         unit_diagonal=True,
     )

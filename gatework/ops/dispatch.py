@@ -98,6 +98,8 @@ class Kernel[Settings, *Arrays, Result]:
         sizes = [size for array in types for size in array.shape]
         if portable.value or any(map(jax.export.is_symbolic_dim, sizes)):
             return "shapeless and exported graphs cannot hold a kernel"
+        if any(array.dtype == "float64" for array in types):
+            return "no kernel takes float64"
         if 0 in sizes:
             return "an argument is empty"
         too_large = "has 2**31 elements or more, past 32-bit offsets; split the batch"

@@ -11,6 +11,7 @@ from jax.export import is_symbolic_dim
 from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 
 from gatework.formats import Quantized
+from gatework.formats.floats import wide
 from gatework.ops import checks
 from gatework.ops.backends import HOPPER, TPU, Backend, kernels
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
@@ -83,6 +84,24 @@ def run_experts(
     return dispatch(op, _IMPLEMENTATIONS, backend, settings, x, indices, weights, gate_up, down)
 
 
+@jax.named_scope("each_pair")
+def each_pair(
+    multiply: Callable[[Array, Weight], Array],
+    x: Float[Array, "*pairs in"],
+    indices: Int32[Array, "*pairs"],
+    weight: Weight,
+) -> Float[Array, "*pairs out"]:
+    """`multiply(rows, weight[e])` for the rows of each expert e. An index out of range gives 0."""
+    count, present = weight.shape[0], (indices >= 0) & (indices < weight.shape[0])
+    tile_rows, most_tiles = tiling(indices.size, count, 1, _MOST_TILE_ROWS)
+    chosen = jnp.where(present, indices, count).reshape(-1, 1)
+    tiles = by_expert(chosen, count, most_tiles, tile_rows)
+    inputs = x.reshape(-1, x.shape[-1])[tiles.tokens].reshape(most_tiles, tile_rows, -1)
+    run_tile = _recomputed(lambda tile: multiply(tile[0], weight[tile[1]]))
+    outputs = lax.map(run_tile, (inputs, tiles.experts)).reshape(-1, weight.shape[1])
+    return jnp.where(present[..., None], tiles.of_pairs(outputs).reshape(*indices.shape, -1), 0)
+
+
 def _xla(
     settings: _Settings, x: Array, indices: Array, weights: Array, gate_up: Weight, down: Weight
 ) -> Array:
@@ -120,7 +139,7 @@ def _pair_by_pair(
     settings: _Settings, rows: Array, chosen: Chosen, gate_up: Weight, down: Weight
 ) -> Float[Array, "pairs D"]:
     """For decoding: each pair reads its expert in place."""
-    pairs = jnp.repeat(rows, chosen.shape[1], axis=0).astype(jnp.float32), chosen.ravel()
+    pairs = jnp.repeat(rows, chosen.shape[1], axis=0).astype(wide(rows.dtype)), chosen.ravel()
 
     def run(inputs: Array, experts: Array) -> Array:
         both = multiply_and_sum(inputs, gate_up, experts).astype(rows.dtype)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from gatework.formats.floats import wide
 from gatework.ops import checks, delta_rule
 from gatework.ops.backends import HOPPER, TPU, Backend, kernels
 from gatework.ops.dispatch import (
@@ -156,11 +157,11 @@ def _checked(op: str, arguments: tuple[Any, ...], has_time: bool) -> tuple[Any, 
         (heads, key_size, value_size),
     )
     if arguments[5] is None and has_time:
-        state = jnp.zeros((*batch, *state_shape), jnp.float32)
+        state = jnp.zeros((*batch, *state_shape), wide(v.dtype))
     else:
         state = checks.floats(op, state_name, arguments[5])
         checks.shape(op, state_name, state, (*batch, *state_shape), "[B, Hv, K, V]")
-    arrays = q, k, v, *(x.astype(jnp.float32) for x in (g, beta, state))
+    arrays = q, k, v, *(x.astype(wide(v.dtype)) for x in (g, beta, state))
     axis = len(batch)
     q, k, v, g, beta, state = (
         x.reshape(math.prod(x.shape[:axis]), *x.shape[axis:]) for x in arrays

@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, DTypeLike, Float
 
 from gatework.formats import Quantized
+from gatework.formats.floats import wide
 from gatework.ops import checks
 from gatework.ops.backends import HOPPER, TPU, Backend, kernels, unless_plain
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
@@ -70,7 +71,7 @@ def product(
     if math.prod(x.shape[:-1]) == 1:
         return _one_row(x, weight).astype(dtype)
     direct = dtype == x.dtype and (isinstance(weight, Quantized) or dtype == weight.dtype)
-    return _dot(x, weight, dtype if direct else jnp.float32).astype(dtype)
+    return _dot(x, weight, dtype if direct else None).astype(dtype)
 
 
 def _kernel(backend: str, dtype: DTypeLike, x: Array, weight: Weight) -> Array:
@@ -91,7 +92,7 @@ _IMPLEMENTATIONS: Implementations[DTypeLike, Array, Weight, Array] = [
 ]
 
 
-def _dot(x: Array, weight: Weight, result: DTypeLike = jnp.float32) -> Array:
+def _dot(x: Array, weight: Weight, result: DTypeLike | None = None) -> Array:
     if isinstance(weight, Quantized):
         # The dense copy is made only once x is ready, and is not kept for the gradient.
         x, weight = lax.optimization_barrier((x, weight))
@@ -102,7 +103,7 @@ def _dot(x: Array, weight: Weight, result: DTypeLike = jnp.float32) -> Array:
         x.astype(common),
         weight.astype(common),
         precision="highest" if common == jnp.float32 else "default",
-        preferred_element_type=result,
+        preferred_element_type=wide(common) if result is None else result,
     )
 
 

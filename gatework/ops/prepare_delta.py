@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
+from gatework.formats.floats import wide
 from gatework.ops.backends import HOPPER, Backend, kernels, unless_plain
 from gatework.ops.convolution import History, convolve
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
@@ -74,7 +75,7 @@ def from_convolved(
         counts: the real tokens in each row.
         constrain: on a mesh, sets the sharding of q, k and v before they are split.
     """
-    a_log, dt_bias = a_log.astype(jnp.float32), dt_bias.astype(jnp.float32)
+    a_log, dt_bias = (x.astype(wide(projected.dtype)) for x in (a_log, dt_bias))
     qkv = jax.nn.silu(convolved)
     qkv = qkv if constrain is None else constrain(qkv)
     tokens, key_width, heads = qkv.shape[:2], keys[0] * keys[1], len(a_log)
@@ -83,7 +84,7 @@ def from_convolved(
     v = v.reshape(*tokens, heads, -1).astype(projected.dtype)
     strength, step = projected[..., -2 * heads : -heads], projected[..., -heads:]
     g = -jnp.exp(a_log) * jax.nn.softplus(step + dt_bias)
-    beta = jax.nn.sigmoid(strength.astype(jnp.float32))
+    beta = jax.nn.sigmoid(strength.astype(wide(strength.dtype)))
     return Inputs(q, k, v, g, beta).without_padding(counts)
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int32
 
+from gatework.formats.floats import wide
 from gatework.ops import checks
 from gatework.ops.backends import HOPPER, TPU, Backend, kernels
 from gatework.ops.dispatch import Form, Implementations, Kernel, Plain, dispatch
@@ -70,7 +71,7 @@ def route(
             return None
         array = checks.floats("route", name, value)
         checks.shape("route", name, array, (experts,), "[experts]")
-        return array.astype(jnp.float32)
+        return array.astype(wide(logits.dtype))
 
     divisor = (_SMALLEST_SUM, 0.0) if eps is None else (0.0, float(eps))
     static = isinstance(scale, numbers.Real)
@@ -81,7 +82,7 @@ def route(
 
 
 def _scores(settings: _Settings, logits: Array) -> Array:
-    x = logits.astype(jnp.float32)
+    x = logits.astype(wide(logits.dtype))
     missing = jnp.isnan(x)
     x = jnp.where(missing, -jnp.inf, x)
     if settings.score == "sigmoid":
@@ -104,7 +105,8 @@ def _weights(settings: _Settings, indices: Array, logits: Array, gains: Array | 
 
 
 def _xla(settings: _Settings, logits: Array, bias: Array | None, gains: Array | None) -> Any:
-    merit = logits.astype(jnp.float32) if bias is None else _scores(settings, logits) + bias
+    merit = logits if bias is None else _scores(settings, logits) + bias
+    merit = merit.astype(jnp.float32)
     # Ranked as integers, which puts NaN below -inf and makes -0 tie with 0.
     ranks = jnp.where(jnp.isnan(merit), INT_MIN, ordered_bits(lax.stop_gradient(merit)))
     indices = lax.top_k(ranks, settings.k)[1]

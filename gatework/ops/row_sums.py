@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from gatework.formats import Quantized
+from gatework.formats.floats import wide
 from gatework.formats.packing import TILE_WORDS, in_runs, joined_runs
 
 type Weight = Float[Array, "*batch out in"] | Quantized
@@ -28,7 +29,7 @@ def multiply_and_sum(
     x: Float[Array, "*batch in"], weight: Weight, experts: Experts = None
 ) -> Float[Array, "*batch out"]:
     """In float32. With `experts`, the weight is [E, out, in], and each row names its own."""
-    x, width = x.astype(jnp.float32), x.shape[-1]
+    x, width = x.astype(wide(x.dtype)), x.shape[-1]
     decoded = isinstance(weight, Quantized) and not weight.packed_format.fusable
     if decoded or jax.export.is_symbolic_dim(width) or width == 0 or width % _LANES:
         return _whole(x, weight, experts)
@@ -43,7 +44,7 @@ def _select(array: Array, experts: Experts, *index: Any) -> Array:
 def _whole(x: Array, weight: Weight, experts: Experts) -> Array:
     weight = jax.tree.map(lambda leaf: _select(leaf, experts), weight)
     if not isinstance(weight, Quantized):
-        return (x[..., None, :] * weight.astype(jnp.float32)).sum(axis=-1)
+        return (x[..., None, :] * weight.astype(x.dtype)).sum(axis=-1)
     if not weight.packed_format.fusable:
         return (x[..., None, :] * weight.dequantize()).sum(axis=-1)
     # Each group is summed to 8 values before it is scaled.
@@ -75,7 +76,7 @@ def _dense_in_lanes(x: Array, weight: Array, experts: Experts) -> Array:
     x = lax.optimization_barrier(x)[..., None, :]  # or it is widened again for every output
 
     def terms(run: Callable[..., Array]) -> Array:
-        return run(x) * run(weight, experts).astype(jnp.float32)
+        return run(x) * run(weight, experts).astype(x.dtype)
 
     return _sum_of_runs(terms, x.shape[-1] // _LANES, _DENSE_RUNS)
 

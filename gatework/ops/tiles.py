@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, DTypeLike, Float, Int32
 
+from gatework.formats.floats import wide
 from gatework.ops.backends import kernels
 from gatework.ops.row_sums import Weight
 
@@ -22,7 +23,7 @@ class Tiles(NamedTuple):
     used: Int32[Array, ""]  # the tiles from here on are empty
 
     def of_pairs(self, rows: Float[Array, "rows D"]) -> Float[Array, "pairs D"]:
-        return rows.at[self.slots].get(mode="clip").astype(jnp.float32)
+        return rows.at[self.slots].get(mode="clip").astype(wide(rows.dtype))
 
 
 def worth_sorting(chosen: Chosen, count: int) -> bool:

@@ -4,6 +4,7 @@ from gatework.precision.audit import Audit, audit
 from gatework.precision.compare import Comparison, compare
 from gatework.precision.drift import Drift, delta_inputs, drift
 from gatework.precision.plan import Plan, nbytes, plan
+from gatework.precision.ranges import Ranges, ranges
 from gatework.precision.reports import Report, Table
 from gatework.precision.round_weights import round_weights
 from gatework.precision.sensitivity import Sensitivity, sensitivity
@@ -14,6 +15,7 @@ __all__ = [
     "Comparison",
     "Drift",
     "Plan",
+    "Ranges",
     "Report",
     "Sensitivity",
     "Sweep",
@@ -24,6 +26,7 @@ __all__ = [
     "drift",
     "nbytes",
     "plan",
+    "ranges",
     "round_weights",
     "sensitivity",
     "sweep",

@@ -11,7 +11,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Int32
 
 from gatework.layers import Cache, Decoder
-from gatework.layers.run import site_names
+from gatework.layers.padding import Packing
+from gatework.layers.patching import Tap
+from gatework.layers.sites import outer, site_names
 from gatework.layers.state import refusing_state
 from gatework.ops import checks
 from gatework.ops.explain import explain
@@ -90,7 +92,7 @@ def audit(model: Decoder, tokens: Int[ArrayLike, "B T"], *, tolerance: float = 0
         ways["backend"] = functools.partial(_alone, other, ids)
 
     alone = functools.cache(functools.partial(_alone, model, ids))
-    expected, names = alone(False)["logits"], site_names(model)
+    expected, names = alone(False)["logits"], outer(site_names(model))
     rows, columns = [], {}
     for check in progress(ways, "Auditing", "checks"):
         logits, first_site = ways[check](False)["logits"], None
@@ -171,7 +173,7 @@ def _through_a_cache(model: Decoder, tokens: Tokens, pieces: int, record: bool) 
 
 @jax.jit
 def _recorded_extend(model: Decoder, tokens: Array, cache: Cache) -> tuple[Sites, Cache]:
-    sites: Sites = OrderedDict()
-    x, cache = model.advance(tokens, None, cache, sites.setdefault)
-    model.logits(x, sites.setdefault)
-    return sites, cache
+    tap = Tap(None, Packing(), outer(site_names(model)))
+    x, cache = model.advance(tokens, None, cache, tap)
+    model.logits(x, tap)
+    return OrderedDict(tap.values), cache

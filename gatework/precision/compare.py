@@ -7,16 +7,21 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Int
 
+from gatework.formats.policy import is_inner, site_matches
 from gatework.layers import Decoder
-from gatework.layers.run import site_kinds
+from gatework.layers.sites import layer_sites, site_names
 from gatework.precision.distances import kl_divergence, prediction, relative_error
 from gatework.precision.flips import Flips
 from gatework.precision.reports import Report, Table, logarithmic, panels, progress
+from gatework.precision.round_weights import Globs, matching
+from gatework.precision.saturation import Saturation
 from gatework.precision.walk import Hidden, Walk, batch_of, experiment
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+_WORST_SHOWN = 5
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -37,6 +42,9 @@ class Comparison(Report):
         expert_flips: layer, row, position, and the experts dropped and gained. `margin` is the
             dropped one's lead in the reference, and `model_margin` the gained one's in the model.
         flips_by_margin: the share of choices that flipped, by the reference's closest margin.
+        saturation: each site whose format cannot reach the reference's values there, with the
+            share that it `saturated`, the `largest` of those, and what that `becomes`.
+        saturated_site: the one of them that cuts a value by the greatest factor, or None.
     """
 
     kl: float
@@ -52,6 +60,12 @@ class Comparison(Report):
     positions: Table = dataclasses.field(repr=False)
     expert_flips: Table = dataclasses.field(repr=False)
     flips_by_margin: Table = dataclasses.field(repr=False)
+    saturated_site: str | None = None
+    saturation: Table | None = dataclasses.field(default=None, repr=False)
+
+    def _shown(self) -> tuple[list[list[str]], list[Table]]:
+        figures, tables = super()._shown()
+        return figures, [self.saturation[:_WORST_SHOWN], *tables] if self.saturation else tables
 
     def plot(self) -> "Figure":
         figure, axes = panels(1 if self.flipped is None else 2, 2)
@@ -71,12 +85,15 @@ class Comparison(Report):
         return figure
 
     def _plot_errors(self, panel: "Axes") -> None:
-        layers, inner = self.layers, self.sites[1:-1]
-        _, indices, kinds = np.array([site.split(".") for site in inner.site]).T
+        layers, inner = self.layers, self.sites[np.char.startswith(self.sites.site, "layers.")]
+        _, indices, kinds = np.array([site.split(".", 2) for site in inner.site]).T
         lines = [layers.accumulated, layers.added]
         panel.plot(layers.layer, layers.accumulated, "k.-", label="accumulated")
         panel.plot(layers.layer, layers.added, ".-", color="gray", label="added by the layer")
-        for kind, color in ("mixer", "C0"), ("routing", "C3"), ("ffn", "C1"):
+        others = sorted(set(filter(is_inner, kinds)))
+        colors = {"mixer": "C0", "routing": "C3", "ffn": "C1"}
+        colors |= {kind: f"C{'245689'[n % 6]}" for n, kind in enumerate(others)}
+        for kind, color in colors.items():
             if (here := kinds == kind).any():
                 lines.append(inner.added[here])
                 style = {"color": color, "marker": ".", "linewidth": 0.7, "label": f"at {kind}"}
@@ -104,12 +121,14 @@ def compare(
     *,
     mask: Bool[ArrayLike, "B T"] | None = None,
     decode: bool = False,
+    names: Globs = "*",
 ) -> Comparison:
     """Runs two forms of one architecture side by side. It costs about four forward passes.
 
     Args:
         decode: feeds both models one token at a time through their caches, as generation does.
             `Precision.state` has no effect without it.
+        names: globs for inner sites to list too. Those that `model` rounds are always listed.
     """
     batch = batch_of("compare", tokens, mask, reference=reference, model=model)
     if (expected := _architecture(reference)) != (found := _architecture(model)):
@@ -118,22 +137,34 @@ def compare(
             f"compare: reference and model differ in {what}: {expected[what]} against "
             f"{found[what]}. Pass two forms of one architecture."
         )
-    exact, changed = (Walk(m, batch, m.dtype, bool(decode)) for m in (reference, model))
+    known = site_names(model)
+    asked = set(matching("compare", known, names, site_matches))
+    listed = {n for n in known if not is_inner(n) or n in asked or model.precision.format_at(n)}
+    saturation = Saturation(model, batch)
+    opened = frozenset(listed | saturation.formats.keys())
+    exact, changed = (Walk(m, batch, m.dtype, bool(decode), opened) for m in (reference, model))
+    sites: list[tuple[str, float, float]] = []
 
     def error(expected: Any, value: Any) -> float:
-        return float(np.asarray(relative_error(expected, value))[batch.real].mean(dtype=float))
+        return float(batch.of_real(relative_error(expected, value)).mean(dtype=float))
+
+    def add(site: str, truth: Any, forced: Any, free: Any) -> None:
+        saturation.add(site, truth)
+        if site in listed:
+            sites.append((site, error(truth, forced), error(truth, free)))
 
     wanted, stream = exact.start(exact.embed()), changed.start(changed.embed())
-    fed_extras = changed.start(wanted.x).extras
-    at_embed = error(wanted.x, stream.x)
-    sites, layers, flips, shares = [("embed", at_embed, at_embed)], [], Flips(batch), {}
+    fed_start, layers, flips, shares = changed.start(wanted.x), [], Flips(batch), {}
+    add("embed", wanted.x, stream.x, stream.x)
+    for site, value in wanted.sites.items():
+        add(site, value, fed_start.sites[site], stream.sites[site])
     for index in progress(range(len(model.layers)), "Comparing", "layers"):
-        fed = wanted._replace(extras=fed_extras)
+        fed, prefix = wanted._replace(extras=fed_start.extras), f"layers.{index}."
         truth, free = exact.layer(index, wanted), changed.layer(index, stream)
-        whole, forced = changed.layer(index, fed), changed.layer(index, fed, truth.sites)
-        for kind in site_kinds(model.layers[index]):
-            errors = (error(truth.sites[kind], step.sites[kind]) for step in (forced, free))
-            sites.append((f"layers.{index}.{kind}", *errors))  # type: ignore[arg-type]
+        given = {kind: value for kind, value in truth.sites.items() if prefix + kind in listed}
+        whole, forced = changed.layer(index, fed), changed.layer(index, fed, given)
+        for kind, value in truth.sites.items():
+            add(prefix + kind, value, forced.sites[kind], free.sites[kind])
         added = error(truth.stream.x, whole.stream.x)
         layers.append({"layer": index, "added": added, "accumulated": sites[-1][2]})
         if truth.merits is not None:
@@ -142,9 +173,13 @@ def compare(
     if shares:
         layers = [row | {"flipped": shares.get(n, 0.0)} for n, row in enumerate(layers)]
 
-    positions, at_logits = _at_logits(exact, changed, wanted.x, stream.x)
-    names, added_errors, accumulated = zip(*sites, ("logits", *at_logits), strict=True)
-    by_site = Table(site=names, added=added_errors, accumulated=accumulated)
+    given_to_head = exact.head_input(wanted.x) if "head.input" in listed else None
+    if given_to_head is not None:
+        add("head.input", given_to_head, changed.head_input(wanted.x), changed.head_input(stream.x))
+    positions, at_logits = _at_logits(exact, changed, wanted.x, stream.x, given_to_head, saturation)
+    in_order, added_errors, accumulated = zip(*sites, ("logits", *at_logits), strict=True)
+    saturated = saturation.table()
+    by_site = Table(site=in_order, added=added_errors, accumulated=accumulated)
     faulty = by_site[by_site.added != 0]  # NaN is a fault too
     scored = positions[1:][np.diff(positions.row) == 0]  # a row's first token is not predicted
     before, after = (_perplexity(x) for x in (scored.reference_log_prob, scored.log_prob))
@@ -162,12 +197,14 @@ def compare(
         positions=positions,
         expert_flips=flips.table(),
         flips_by_margin=flips.by_margin(),
+        saturated_site=saturated[0].site if saturated else None,
+        saturation=saturated,
     )
 
 
 def _architecture(model: Decoder) -> dict[str, Any]:
     routed = {
-        n: layer.ffn for n, layer in enumerate(model.layers) if "routing" in site_kinds(layer)
+        n: layer.ffn for n, layer in enumerate(model.layers) if "routing" in layer_sites(layer)
     }
     return {
         "vocabulary": model.vocabulary,
@@ -184,14 +221,20 @@ def _mixer(mixer: Any) -> str:
 
 
 def _at_logits(
-    exact: Walk, changed: Walk, wanted: Hidden, x: Hidden
+    exact: Walk,
+    changed: Walk,
+    wanted: Hidden,
+    x: Hidden,
+    head_input: Hidden | None,
+    saturation: Saturation,
 ) -> tuple[Table, tuple[float, float]]:
     """The table of positions, and the logits' added and accumulated errors."""
     batch = exact.batch
     targets = exact.in_pieces(np.roll(batch.tokens, -1, axis=1)[batch.real])
-    pieces = exact.logits(wanted), changed.logits(wanted), changed.logits(x)
+    pieces = exact.logits(wanted), changed.logits(wanted, head_input), changed.logits(x)
     results = []
     for piece, truth, fed, free in zip(progress(targets, "Logits", "pieces"), *pieces, strict=True):
+        saturation.add_real("logits", truth)
         errors = relative_error(truth, fed), relative_error(truth, free)
         predictions = *prediction(truth, piece), *prediction(free, piece)
         results.append(jax.device_get((*errors, kl_divergence(truth, free), *predictions)))

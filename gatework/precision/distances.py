@@ -12,7 +12,7 @@ from gatework.ops import Routing
 
 @jax.jit
 def relative_error(reference: Array | Routing, value: Array | Routing) -> Float[Array, "*tokens"]:
-    """|value - reference| / |reference| over the last axis.
+    """|value - reference| / |reference| for each token of [B, T, ...] or [N, size].
 
     A routing counts as the vector of every expert's weight, with 0 for those not chosen.
     """
@@ -25,6 +25,8 @@ def relative_error(reference: Array | Routing, value: Array | Routing) -> Float[
     else:
         reference = widen(jnp.asarray(reference))
         difference = widen(jnp.asarray(value)) - reference
+    if reference.ndim > 3:
+        reference, difference = (x.reshape(*x.shape[:2], -1) for x in (reference, difference))
     size = jnp.linalg.norm(difference, axis=-1)
     return jnp.where(size == 0, 0, size / jnp.linalg.norm(reference, axis=-1))
 

@@ -12,8 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from gatework import ops
 from gatework.formats import round_to
-from gatework.formats.blocks import number_format
-from gatework.formats.floats import FormatLike
+from gatework.formats.vocabulary import FormatLike, frozen, name_of, number_format
 from gatework.ops import checks
 from gatework.ops.backends import Backend, check_runnable
 from gatework.precision.reports import Report, Table, logarithmic, panels, progress
@@ -109,10 +108,10 @@ def drift(
         raise ValueError("drift: formats and chunk_sizes must be lists, and not empty.")
     sizes = [checks.count("drift", "chunk_sizes", size, minimum=1) for size in chunk_sizes]
     variants = tuple(
-        (format, rounding)
+        (frozen(format), rounding)
         for format in formats
         for rounding in ("nearest", "stochastic")
-        if rounding == "nearest" or number_format(format) != number_format("float32")
+        if rounding == "nearest" or _may_be_stochastic(format)
     )
     length = arrays[0].shape[1]
     marks = {
@@ -128,7 +127,7 @@ def drift(
                 errors = _errors(np.asarray(states), exact[end])
                 rows += [
                     {
-                        "format": _name(f),
+                        "format": name_of(f),
                         "rounding": r,
                         "chunk_size": size,
                         "length": end,
@@ -154,8 +153,9 @@ def _checked(inputs: Sequence[Any]) -> list[np.ndarray]:
     return arrays
 
 
-def _name(format: Any) -> str:
-    return str(format) if isinstance(format, str | tuple) else np.dtype(format).name
+def _may_be_stochastic(format: FormatLike) -> bool:
+    target = number_format(format)
+    return getattr(target, "takes_key", True) and target != number_format("float32")
 
 
 def _exact_states(arrays: list[np.ndarray], lengths: Collection[int]) -> dict[int, np.ndarray]:

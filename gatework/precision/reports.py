@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from gatework.formats import Scaled
+from gatework.formats.vocabulary import is_function, name_of
 from gatework.tables import aligned, as_html
 
 if TYPE_CHECKING:
@@ -104,13 +106,17 @@ class Report(abc.ABC):
 def _plain(value: Any) -> Any:
     if isinstance(value, Table):
         return value.to_dict()
+    if isinstance(value, Mapping):
+        return {key: _plain(entry) for key, entry in value.items()}
+    if isinstance(value, Scaled) or is_function(value):
+        return name_of(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _text(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}"
-    return "-" if value is None else str(value)
+    return "-" if value is None else name_of(value) if is_function(value) else str(value)
 
 
 def panels(rows: int, columns: int, **options: Any) -> tuple["Figure", list["Axes"]]:

@@ -1,25 +1,23 @@
 """Weights that hold a coarser format's values in their own dtype, and so run the same program."""
 
-import fnmatch
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
 from flax import nnx
 from jaxtyping import Array
 
 from gatework.formats import round_to
-from gatework.formats.blocks import number_format
-from gatework.formats.floats import FormatLike
-from gatework.formats.packed import FORMATS
+from gatework.formats.policy import weight_matches
 from gatework.formats.schemes import Scheme, quantize_array
+from gatework.formats.vocabulary import FormatLike
 from gatework.layers import Decoder
 from gatework.precision.reports import progress
 from gatework.precision.walk import experiment, require_local_model
 from gatework.transforms.replace import replace
-from gatework.transforms.schemes import matrices, schemes_for
+from gatework.transforms.schemes import as_schemes, by_narrowest_glob, fitted, matrices
 
-type WeightFormat = FormatLike | tuple[str, int]
+type WeightFormat = FormatLike | Mapping[str, FormatLike | None]
 type Globs = str | Iterable[str]
 
 
@@ -28,13 +26,13 @@ def round_weights(model: Decoder, format: WeightFormat, names: Globs = "*") -> D
     """A new model whose matrices hold the values of `format`, and are stored as before.
 
     Args:
-        format: one that `round_to` takes, or one that `gw.quantize` takes.
+        format: one that `round_to` takes, or a mapping from globs to those and None. As in
+            `gw.quantize`, the glob that matches the fewest weights wins.
         names: globs over the paths of the matrices to round. Routers get no special care.
     """
     require_local_model("round_weights", "model", model)
     model = replace(model)
-    weights = dense_matrices("round_weights", model, names)
-    lowerers = lowerers_for("round_weights", model, format, weights)
+    weights, lowerers = chosen_weights("round_weights", model, format, names)
     for path in progress(lowerers, "Rounding", "weights"):
         lower(weights[path], lowerers[path])
     return model
@@ -46,17 +44,33 @@ def lower(weight: nnx.Variable, lowerer: Callable[[Array], Array]) -> None:
     weight.set_value(jax.device_put(lowerer(old), old.sharding if old.committed else None))
 
 
-def matching(op: str, known: Sequence[str], names: Globs) -> list[str]:
-    """The known names that match a glob. As in `gw.quantize`, ".weight" may be left out."""
+def matching(
+    op: str,
+    known: Sequence[str],
+    names: Globs,
+    matches: Callable[[str, str], bool] = weight_matches,
+    argument: str = "names",
+) -> list[str]:
+    """The known names that match a glob, in their own order."""
     chosen: set[str] = set()
-    for glob in [names] if isinstance(names, str) else list(names) or [""]:
-        found = fnmatch.filter(known, glob) + fnmatch.filter(known, f"{glob}.weight")
-        if not found:
+    several = isinstance(names, Iterable) and not isinstance(names, str)
+    for glob in (list(names) or [""]) if several else [names]:
+        if not isinstance(glob, str) or not (found := [n for n in known if matches(n, glob)]):
             raise ValueError(
-                f"{op}: names={glob!r} matches nothing. Names are such as {', '.join(known[:4])}."
+                f"{op}: {argument}={glob!r} matches nothing. Names are such as "
+                f"{', '.join(known[:4])}."
             )
         chosen.update(found)
     return [name for name in known if name in chosen]
+
+
+def chosen_weights(
+    op: str, model: Decoder, format: WeightFormat, names: Globs
+) -> tuple[dict[str, nnx.Variable], dict[str, Callable[[Array], Array]]]:
+    """The weights that match `names` and get a format, and what gives it to each."""
+    paths = matching(op, [path for path, _ in matrices(model)], names)
+    lowerers = lowerers_for(op, model, format, paths)
+    return dense_matrices(op, model, list(lowerers)) if lowerers else {}, lowerers
 
 
 def dense_matrices(op: str, model: Decoder, names: Globs) -> dict[str, nnx.Variable]:
@@ -72,15 +86,23 @@ def lowerers_for(
     op: str, model: Decoder, format: WeightFormat, paths: Iterable[str]
 ) -> dict[str, Callable[[Array], Array]]:
     """For each path that can take the format, what gives its weight the format's values."""
-    name = format[0] if isinstance(format, tuple | list) and format else format
-    if isinstance(name, str) and name.lower() in FORMATS:
-        schemes = schemes_for(model, {"*": format})  # type: ignore[dict-item]
-        return {p: functools.partial(_through, schemes[p], p) for p in paths if p in schemes}
+    by_glob = format if isinstance(format, Mapping) else {"*": format}
+    if format is None:
+        raise ValueError(f"{op}: format=None must be a format, such as 'mxfp4' or 'affine4'.")
+    every = by_narrowest_glob(op, [path for path, _ in matrices(model)], by_glob)
+    formats = {path: every[path] for path in paths if path in every}
     try:
-        number_format(format)  # type: ignore[arg-type]
+        packed = as_schemes(formats)
     except ValueError as error:
-        raise ValueError(f"{op}: {error} Weights also take {', '.join(FORMATS)}.") from None
-    return dict.fromkeys(paths, functools.partial(round_to, format=format))  # type: ignore[arg-type]
+        raise ValueError(f"{op}: {error}") from None
+    schemes = fitted("quantize", model, packed)
+    return {
+        path: functools.partial(_through, schemes[path], path)
+        if path in packed
+        else functools.partial(round_to, format=own)
+        for path, own in formats.items()
+        if path in schemes or path not in packed
+    }
 
 
 def _through(scheme: Scheme, path: str, weight: Array) -> Array:

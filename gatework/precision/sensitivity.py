@@ -1,29 +1,32 @@
 """Lowers one weight or one site at a time, and ranks them by what that costs."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from gatework.formats.blocks import number_format
+from gatework.formats import Precision
+from gatework.formats.floats import plain, wide
+from gatework.formats.policy import is_inner, site_matches
+from gatework.formats.vocabulary import name_of
 from gatework.layers import Decoder
-from gatework.layers.run import round_site, site_names
+from gatework.layers.run import Run
+from gatework.layers.sites import site_names
 from gatework.ops import checks
 from gatework.precision.distances import kl_divergence
 from gatework.precision.reports import Report, Table, logarithmic, panels, progress
 from gatework.precision.round_weights import (
     Globs,
     WeightFormat,
-    dense_matrices,
+    chosen_weights,
     lower,
-    lowerers_for,
     matching,
 )
-from gatework.precision.walk import Batch, Stream, Walk, batch_of, experiment
+from gatework.precision.walk import Stream, Walk, batch_of, experiment
 from gatework.transforms.replace import replace
 
 if TYPE_CHECKING:
@@ -43,7 +46,7 @@ class Sensitivity(Report):
         figure, (panel,) = panels(1, 1)
         plot_by_layer(panel, self.ranking.name, self.ranking.kl)
         logarithmic(panel, self.ranking.kl)
-        panel.set(title=f"One at a time in {self.format}", ylabel="KL, nats")
+        panel.set(title=f"One at a time in {name_of(self.format)}", ylabel="KL, nats")
         return figure
 
 
@@ -80,6 +83,7 @@ def sensitivity(
     of: Literal["weights", "sites"] = "weights",
     names: Globs = "*",
     mask: Bool[ArrayLike, "B T"] | None = None,
+    decode: bool = False,
 ) -> Sensitivity:
     """Gives `format` to each weight or site in turn, and measures the KL that it alone causes.
 
@@ -87,33 +91,34 @@ def sensitivity(
     float32, since a 16-bit model's own rounding would drown the smaller effects.
 
     Args:
-        format: one that `round_to` takes, or for weights one that `gw.quantize` takes.
-        names: globs that choose the weights or sites to try.
+        format: one that `round_to` takes. For weights, also a mapping as in `round_weights`.
+        names: globs that choose the weights or sites to try. Each kind of inner site, as in
+            "*.input", compiles one layer.
+        decode: feeds one token at a time through a cache. A ".state" has no effect without it.
     """
     op = "sensitivity"
     batch = batch_of(op, tokens, mask, model=model)
     checks.one_of(op, "of", of, ("weights", "sites"))
     scan = _of_weights if of == "weights" else _of_sites
-    costs = scan(replace(model), batch, format, names)
+    costs = scan(Walk(replace(model), batch, wide(model.dtype), bool(decode)), format, names)
     ranking = Table(name=list(costs), kl=list(costs.values()))
     order = np.argsort(-np.nan_to_num(ranking.kl, nan=np.inf), kind="stable")
-    plain = format if isinstance(format, str | tuple | list) else np.dtype(format).name
-    return Sensitivity(of, plain, ranking[order])
+    return Sensitivity(of, plain(format), ranking[order])
 
 
 class _Baseline:
     """The unchanged model's input to every layer, and its logits."""
 
-    def __init__(self, model: Decoder, batch: Batch) -> None:
-        self.walk, self.depth = Walk(model, batch, jnp.float32), len(model.layers)
+    def __init__(self, walk: Walk) -> None:
+        self.walk, self.depth = walk, len(walk.model.layers)
         self.streams = [self.walk.start(self.walk.embed())]
         for index in range(self.depth):
             self.streams.append(self.walk.layer(index, self.streams[-1]).stream)
         self.logits = list(self.walk.logits(self.streams[-1].x))
 
-    def cost_from(self, first: int, stream: Stream) -> float:
+    def cost_from(self, first: int, stream: Stream, walk: Walk | None = None) -> float:
         for index in range(first, self.depth):
-            stream = self.walk.layer(index, stream).stream
+            stream = (walk or self.walk).layer(index, stream).stream
         return self.cost_of(self.walk.logits(stream.x))
 
     def cost_of(self, logits: Iterable[Array]) -> float:
@@ -121,12 +126,11 @@ class _Baseline:
         return float(np.concatenate(pieces).mean(dtype=float))
 
 
-def _of_weights(model: Decoder, batch: Batch, format: Any, names: Globs) -> dict[str, float]:
-    weights = dense_matrices("sensitivity", model, names)
-    lowerers = lowerers_for("sensitivity", model, format, weights)
+def _of_weights(walk: Walk, format: Any, names: Globs) -> dict[str, float]:
+    weights, lowerers = chosen_weights("sensitivity", walk.model, format, names)
     if not lowerers:
         raise ValueError(f"sensitivity: no weight in names={names!r} is wide enough for {format}.")
-    baseline, costs = _Baseline(model, batch), {}
+    baseline, costs = _Baseline(walk), {}
     for path in progress(lowerers, "Scanning", "weights"):
         original, layer = weights[path].get_value(), _place(path)[0]
         lower(weights[path], lowerers[path])
@@ -138,18 +142,22 @@ def _of_weights(model: Decoder, batch: Batch, format: Any, names: Globs) -> dict
     return costs
 
 
-def _of_sites(model: Decoder, batch: Batch, format: Any, names: Globs) -> dict[str, float]:
-    sites = matching("sensitivity", site_names(model), names)
-    number_format(format)
-    baseline, costs = _Baseline(model, batch), {}
-    walk = baseline.walk
-
-    def lowered(value: Any) -> Any:
-        return round_site(value, format)
+def _of_sites(walk: Walk, format: Any, names: Globs) -> dict[str, float]:
+    sites = matching("sensitivity", site_names(walk.model), names, site_matches)
+    if format is None:
+        raise ValueError("sensitivity: format=None must be a format, such as 'mxfp8'.")
+    policy = Precision(sites=dict.fromkeys(sites, format))
+    if not walk.decode and (states := [site for site in sites if site.endswith(".state")]):
+        raise ValueError(f"sensitivity: {states[0]} affects only later calls; pass decode=True.")
+    baseline, costs = _Baseline(walk), {}
+    run = Run(0, None, None, policy, walk.model.backend)
 
     for site in progress(sites, "Scanning", "sites"):
         layer, kind = _place(site)
-        if layer is not None:
+        lowered = functools.partial(run.rounded, site, format=policy.sites[site])
+        if is_inner(site):
+            costs[site] = _cost_under_policy(baseline, site, policy.sites[site])
+        elif layer is not None:
             stream = baseline.streams[layer]
             forced = {kind: lowered(walk.layer(layer, stream).sites[kind])}
             costs[site] = baseline.cost_from(layer + 1, walk.layer(layer, stream, forced).stream)
@@ -158,3 +166,15 @@ def _of_sites(model: Decoder, batch: Batch, format: Any, names: Globs) -> dict[s
         else:
             costs[site] = baseline.cost_of(jax.tree.map(lowered, baseline.logits))
     return costs
+
+
+def _cost_under_policy(baseline: _Baseline, site: str, format: Any) -> float:
+    """An inner site may be read by later layers or tokens too, so it is rounded where it lies."""
+    model, layer = baseline.walk.model, _place(site)[0]
+    others = {glob: f for glob, f in model.precision.sites.items() if glob != site}
+    policy = dataclasses.replace(model.precision, sites=others | {site: format})
+    trial = dataclasses.replace(baseline.walk, model=replace(model, precision=policy))
+    if site == "head.input":
+        return baseline.cost_of(trial.logits(baseline.streams[-1].x))
+    stream = trial.start(baseline.streams[0].x) if layer is None else baseline.streams[layer]
+    return baseline.cost_from(layer or 0, stream, trial)

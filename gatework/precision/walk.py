@@ -19,12 +19,16 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, DTypeLike, Float, Int, Int32
 
 from gatework.formats import Precision
+from gatework.formats.floats import wide
+from gatework.formats.policy import is_inner
 from gatework.layers import Decoder, decoder
 from gatework.layers.placement import Placement, placement
-from gatework.layers.run import Run, site_kinds
+from gatework.layers.run import Run
+from gatework.layers.sites import layer_sites, policy_in_layer, sites_of
 from gatework.layers.state import refusing_state
 from gatework.ops import Routing, checks
 from gatework.ops.backends import Backend
+from gatework.precision.probe import Probe
 
 _LOGITS_AT_ONCE = 2**24
 _LAB = "gatework.precision"
@@ -53,6 +57,10 @@ class Batch(NamedTuple):
     real: Bool[np.ndarray, "B T"]
     rows: Int[np.ndarray, " real"]  # where each real token was, in the order of `tokens[real]`
     positions: Int[np.ndarray, " real"]
+
+    def of_real(self, x: Any) -> np.ndarray:
+        """[B, T, ...] without its padding. A state, with T = 1, is kept for rows with a token."""
+        return np.asarray(x)[self.real[:, : x.shape[1]]]
 
 
 def batch_of(op: str, tokens: Any, mask: Any, **models: Decoder) -> Batch:
@@ -84,6 +92,7 @@ class Stream(NamedTuple):
     extras: list[tuple[Array, ...]]  # each layer's further inputs
     # For each kind of attention, the latest layer to make keys and values, and its input.
     lenders: Mapping[str, tuple[int, Hidden]]
+    sites: dict[str, Any]  # the opened ones between the embedding and the first layer
 
 
 class Step(NamedTuple):
@@ -100,20 +109,24 @@ class Walk:
     batch: Batch
     dtype: DTypeLike  # of the activations
     decode: bool = False
+    opened: frozenset[str] = frozenset()  # the inner sites to record, and to let be forced
 
     def embed(self) -> Hidden:
         return self._loose(_embed(self.model, self.batch.tokens, np.dtype(self.dtype)))
 
     def start(self, embedded: Hidden) -> Stream:
-        x = embedded.astype(self.dtype)
-        return Stream(x, self._loose(_extras(self.model, self.batch.tokens, x)), {})
+        x, inner = embedded.astype(self.dtype), self.opened.intersection(sites_of(self.model))
+        extras, sites = self._loose(_extras(self.model, self.batch.tokens, x, inner))
+        return Stream(x, extras, {}, sites)
 
     def layer(self, index: int, stream: Stream, forced: Mapping[str, Any] | None = None) -> Step:
         """`forced` maps kinds of site to the values that the rest of the layer gets instead."""
-        forced, layer, policy = forced or {}, self.model.layers[index], self.model.precision
+        forced, layer = forced or {}, self.model.layers[index]
 
         def call(index: int, x: Hidden) -> _Call:
-            return _Call(self.model.layers[index], x.astype(self.dtype), stream.extras[index])
+            own = self.model.layers[index]
+            policy = policy_in_layer(self.model.precision, index, own)
+            return _Call(own, x.astype(self.dtype), stream.extras[index], policy)
 
         own, lender, lenders = call(index, stream.x), None, stream.lenders
         if (projects := getattr(layer.mixer, "projects", None)) == "q":
@@ -121,27 +134,37 @@ class Walk:
         elif projects:
             lenders = {**lenders, layer.mixer.kind: (index, stream.x)}
 
-        values: dict[str, Any] = {
-            k: forced.get(k, own.x).astype(self.dtype) for k in ("mixer", "ffn")
-        }
-        if "routing" in site_kinds(layer):
+        kinds = layer_sites(layer)
+        inner = frozenset(k for k in kinds if is_inner(k) and f"layers.{index}.{k}" in self.opened)
+        rest = self.batch.counts, inner, self.model.backend, self.model.mesh, self.decode
+        values: dict[str, Any] = dict.fromkeys(("mixer", "ffn"), own.x)
+        if "routing" in kinds:
             zeros: Any = np.zeros((*own.x.shape[:2], layer.ffn.k), np.int32)
-            values["routing"] = forced.get("routing", Routing(zeros, zeros.astype(np.float32)))
-        formats = {kind: policy.format_at(f"layers.{index}.{kind}") for kind in site_kinds(layer)}
-        policy = dataclasses.replace(
-            policy, sites={k: f for k, f in formats.items() if f is not None}
-        )
+            values["routing"] = Routing(zeros, zeros.astype(wide(own.x.dtype)))
+        if inner:
+            shapes = _layer.eval_shape(own, lender, {}, {}, *rest)[0]
+            values |= {kind: np.zeros(shapes[kind].shape, shapes[kind].dtype) for kind in inner}
+        values = jax.tree.map(_like, values, {k: forced.get(k, x) for k, x in values.items()})
         chosen = {kind: np.bool_(kind in forced) for kind in values}
-        settings = policy, self.model.backend, self.model.mesh, self.decode
-        results = _layer(own, lender, values, chosen, self.batch.counts, *settings)
-        sites, merits = self._loose(results)
+        sites, merits = self._loose(_layer(own, lender, values, chosen, *rest))
         x = forced.get("residual", sites["residual"])
-        return Step(sites, merits, Stream(x, stream.extras, lenders))
+        in_order = {kind: sites[kind] for kind in kinds if kind in sites}
+        return Step(in_order, merits, stream._replace(x=x, lenders=lenders))
 
-    def logits(self, x: Hidden) -> Iterator[Float[Array, "piece vocabulary"]]:
-        """For the real tokens, in pieces."""
-        rows = np.asarray(x)[self.batch.real].astype(self.dtype)
-        return (self._loose(_logits(self.model, piece)) for piece in self.in_pieces(rows))
+    def head_input(self, x: Hidden) -> Hidden:
+        return self._loose(_head_input(self.model, x.astype(self.dtype)))
+
+    def logits(
+        self, x: Hidden, head_input: Hidden | None = None
+    ) -> Iterator[Float[Array, "piece vocabulary"]]:
+        """For the real tokens, in pieces. `head_input` forces that site, if it is opened."""
+        rows, forced = (
+            self.in_pieces(self.batch.of_real(y).astype(self.dtype))
+            for y in (x, x if head_input is None else head_input)
+        )
+        chosen = np.bool_(head_input is not None) if "head.input" in self.opened else None
+        for pair in zip(rows, forced, strict=True):
+            yield self._loose(_logits(self.model, *pair, chosen))
 
     def in_pieces(self, per_token: np.ndarray) -> list[np.ndarray]:
         at_once = max(_LOGITS_AT_ONCE // self.model.vocabulary, 1)
@@ -150,6 +173,10 @@ class Walk:
     def _loose[T](self, results: T) -> T:
         """Off the model's mesh, so that a model on other devices can take them."""
         return results if self.model.mesh is None else jax.device_get(results)
+
+
+def _like(own: Any, forced: Any) -> Any:
+    return forced.astype(own.dtype)
 
 
 @contextlib.contextmanager
@@ -162,25 +189,43 @@ def _running(module: nnx.Module, where: Placement) -> Iterator[None]:
 def _embed(model: Decoder, tokens: Array, dtype: np.dtype) -> Hidden:
     run = Run(tokens.shape[1], None, None, model.precision, model.backend, mesh=model.mesh)
     with _running(model, run.placement):
-        return run.site("embed", model.embed(tokens, dtype).astype(dtype))
+        return run.site("embed", model.embedded(tokens, dtype, run).astype(dtype))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _extras(
+    model: Decoder, tokens: Array, x: Hidden, inner: frozenset[str]
+) -> tuple[list[tuple[Array, ...]], dict[str, Any]]:
+    probe = Probe(inner)
+    run = Run(tokens.shape[1], None, None, model.precision, model.backend, probe, model.mesh)
+    with _running(model, run.placement):
+        return [extras for _, extras in model.layers_with_inputs(tokens, x, run)], probe.sites
 
 
 @jax.jit
-def _extras(model: Decoder, tokens: Array, x: Hidden) -> list[tuple[Array, ...]]:
-    with _running(model, Placement(model.backend, model.mesh)):
-        return [extras for _, extras in model.layers_with_inputs(tokens, x)]
-
-
-@jax.jit
-def _logits(model: Decoder, x: Array) -> Array:
+def _head_input(model: Decoder, x: Hidden) -> Hidden:
+    probe = Probe(["head.input"])
     with refusing_state(_LAB, model):
-        return model.logits(x)
+        model.logits(x, probe)  # XLA drops the product
+    return probe.sites["head.input"]
 
 
-class _Call(NamedTuple):
+@jax.jit
+def _logits(model: Decoder, x: Array, forced: Array, chosen: Array | None) -> Array:
+    site = "head.input"
+    with refusing_state(_LAB, model):
+        return model.logits(
+            x, None if chosen is None else Probe([site], {site: forced}, {site: chosen})
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Call:
     layer: Any
     x: Hidden
     extras: tuple[Array, ...]
+    policy: Precision = dataclasses.field(metadata={"static": True})
 
 
 class _Watched(nnx.Module):
@@ -202,7 +247,7 @@ def _layer(
     values: dict[str, Any],
     chosen: dict[str, Array],
     counts: Array | None,
-    policy: Precision,
+    inner: frozenset[str],
     backend: Backend,
     mesh: Mesh | None,
     decode: bool,
@@ -214,28 +259,22 @@ def _layer(
         own.layer.ffn.router = _Watched(own.layer.ffn.router, routed.append)
 
     def advance(caches: list[Any], inputs: Any, values: Any, run: Run) -> Any:
-        sites: dict[str, Any] = {}
-
-        def tap(kind: str, value: Any) -> Any:
-            # The barrier keeps what follows a site from changing how the site is compiled.
-            sites[kind] = value = lax.optimization_barrier(value)
-            if kind not in values:
-                return value
-            return jax.tree.map(functools.partial(jnp.where, chosen[kind]), values[kind], value)
-
+        probe = Probe(inner, values, chosen)
         # A lender runs only to leave its keys and values in `run.shared`. XLA drops the rest.
         states = []
         for call, cache, (x, extras) in zip(calls, caches, inputs, strict=True):
-            run = dataclasses.replace(run, tap=tap if call is own else None)
+            run = dataclasses.replace(
+                run, precision=call.policy, tap=probe if call is own else None
+            )
             layer = jax.tree.map(lambda weight: weight, call.layer)  # a copy for this trace
             with _running(layer, run.placement):
                 x, state = layer(x, cache, run, *extras)
             states.append(state)
         run.site("residual", x)
-        merits = own.layer.ffn.merits(routed[-1], policy, x.dtype) if routed else None
-        return states, (sites, merits)
+        merits = own.layer.ffn.merits(routed[-1], run, x.dtype) if routed else None
+        return states, (probe.sites, merits)
 
-    inputs = [(call.x, call.extras) for call in calls]
+    inputs, policy = [(call.x, call.extras) for call in calls], own.policy
     if not decode:
         run = Run(length, None, counts, policy, backend, mesh=mesh)
         return advance([None] * len(calls), inputs, values, run)[1]

@@ -3,18 +3,18 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from gatework.layers import sites
 from gatework.layers.calls import patched_program
-from gatework.layers.decoder import Decoder, require_model
+from gatework.layers.decoder import Decoder, TokensLike, require_model
 from gatework.layers.padding import Packing
 from gatework.layers.patching import Patches, PatchLike, Tap, checked_patch
 
 
 def capture(
     model: Decoder,
-    tokens: Int[ArrayLike, "B T"],
+    tokens: TokensLike,
     names: str | Iterable[str],
     *,
     patch: PatchLike | None = None,
@@ -23,12 +23,13 @@ def capture(
     """Gives the logits, and the value at each site that matches a glob in `names`.
 
     Args:
+        names: a glob reaches an inner site only if it spells the last word, as "*.input" does.
         patch: maps globs to what replaces a site's value: a function of it, or an array. What is
             captured at a patched site is the replacement. A new array, alone or as an argument of
             a `jax.tree_util.Partial`, compiles nothing.
     """
     require_model("capture", model)
-    inputs = model.checked("capture", tokens, mask)
+    inputs = model.checked("capture", tokens, mask, embedded=True)
     globs = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
     if not all(isinstance(glob, str) for glob in globs):
         raise TypeError(f"capture: names={names!r} must be globs, such as '*.ffn', or [] for none.")

@@ -5,37 +5,46 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from gatework.layers.calls import program
+from gatework.layers.calls import patched_program
 from gatework.layers.decoder import Decoder, require_model
 from gatework.layers.padding import Packing
+from gatework.layers.patching import Patches, PatchLike, checked_patch, tap_for
 from gatework.layers.state import refusing_state
 
 _LOGITS_AT_ONCE = 2**24
 
 
 def log_probs(
-    model: Decoder, tokens: Int[ArrayLike, "B T"], *, mask: Bool[ArrayLike, "B T"] | None = None
+    model: Decoder,
+    tokens: Int[ArrayLike, "B T"],
+    *,
+    mask: Bool[ArrayLike, "B T"] | None = None,
+    patch: PatchLike | None = None,
 ) -> Float[Array, "B T-1"]:
     """Entry t is the log probability of token t + 1, given the unmasked tokens before it.
 
-    It is 0 where that token is masked, or is its row's first. All logits never exist at once.
+    It is 0 where that token is masked, or is its row's first. All logits never exist at once,
+    unless `patch`, which is as in `capture`, names "logits" or "head.input".
     """
     require_model("log_probs", model)
-    return _log_probs(model, *model.checked("log_probs", tokens, mask))
+    inputs = model.checked("log_probs", tokens, mask)
+    return _log_probs(model, checked_patch("log_probs", model, patch), *inputs)
 
 
-@program
-def _log_probs(model: Decoder, tokens: Array, mask: Array | None) -> Array:
+@patched_program
+def _log_probs(model: Decoder, patches: Patches | None, tokens: Array, mask: Array | None) -> Array:
     packing = Packing.of(mask)
-    tokens = packing.pack(tokens)
-    x = jnp.roll(model.advance(tokens, packing.counts)[0], 1, axis=1)
+    tokens, tap = packing.pack(tokens), tap_for(patches, packing)
+    x = model.advance(tokens, packing.counts, tap=tap)[0]
+    has_logits = tap is not None and (tap.wants("head.input") or tap.wants("logits"))
+    x = jnp.roll(model.logits(x, tap) if has_logits else x, 1, axis=1)
 
     @jax.checkpoint
     def score(position: tuple[Array, Array]) -> Array:
         x, token = position
         own = jax.tree.map(lambda weight: weight, model)
         with refusing_state("log_probs", own):  # the head runs many times, in a loop
-            return jax.nn.log_softmax(own.logits(x)).at[token].get(mode="fill")
+            return jax.nn.log_softmax(x if has_logits else own.logits(x)).at[token].get(mode="fill")
 
     places = jnp.arange(tokens.shape[1])
     scored = (places > 0) & (True if packing.counts is None else places < packing.counts[:, None])

@@ -1,19 +1,18 @@
 """A new model from an old one, with other settings, another dtype or on a mesh."""
 
-import fnmatch
-
 import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import DTypeLike
 
 from gatework.formats import Precision
+from gatework.layers import sites
 from gatework.layers.decoder import Decoder, require_model
-from gatework.layers.run import site_names
 from gatework.layers.state import flat
 from gatework.ops import checks
 from gatework.ops.backends import BACKENDS, Backend
 from gatework.transforms.filling import Filling
+from gatework.transforms.schemes import check_weight_policy
 
 
 def replace(
@@ -52,16 +51,19 @@ def configure(model: Decoder, precision: Precision | None, backend: Backend | No
     if not isinstance(precision, Precision):
         raise TypeError(f"precision={precision!r} must be a gatework.Precision.")
     for glob in precision.sites:
-        if not fnmatch.filter(site_names(model), glob):
-            raise ValueError(
-                f"precision.sites: {glob!r} matches no site of this model. Sites are embed, "
-                "layers.N.mixer, layers.N.routing, layers.N.ffn, layers.N.residual and logits."
-            )
+        sites.matching("precision.sites", model, glob)
+    if precision.weights:
+        check_weight_policy(model, precision)
     model.precision = precision
 
 
 def model_dtype(dtype: DTypeLike) -> np.dtype:
     for allowed in map(np.dtype, checks.FLOATS):
         if dtype == allowed.name if isinstance(dtype, str) else allowed == dtype:
+            if jax.dtypes.canonicalize_dtype(allowed) != allowed:
+                raise ValueError(
+                    f"dtype={dtype!r} needs JAX's 64-bit mode. Make and run the model inside "
+                    "`with jax.enable_x64(True):`."
+                )
             return allowed
-    raise ValueError(f"dtype={dtype!r} must be 'float32', 'bfloat16' or 'float16'.")
+    raise ValueError(f"dtype={dtype!r} must be 'float32', 'bfloat16', 'float16' or 'float64'.")

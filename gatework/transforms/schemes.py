@@ -1,14 +1,18 @@
 """Which of a model's weights get which format."""
 
-import fnmatch
 import warnings
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from flax import nnx
 
+from gatework.formats.policy import Precision, weight_format, weight_matches
 from gatework.formats.schemes import Scheme, scheme
+from gatework.formats.unpacked import Unpacked, group_for
+from gatework.formats.vocabulary import number_format
 from gatework.layers.experts import Experts
-from gatework.layers.linear import Matrix
+from gatework.layers.linear import Embedding, Matrix
+from gatework.layers.sites import site_names, weights_behind
 from gatework.layers.weights import named_modules, shape_of
 
 type Choice = str | tuple[str, int] | None
@@ -30,46 +34,70 @@ def schemes_for(
     model: nnx.Module, formats: Formats, group_size: int | None = None
 ) -> dict[str, Scheme]:
     """The scheme for each weight that gets one. It warns once of widths that groups do not fit."""
-    widths = {path: shape_of(weight.get_value())[-1] for path, weight in matrices(model)}
+    paths = [path for path, _ in matrices(model)]
     if isinstance(formats, Mapping):
-        wanted = _by_globs(list(widths), formats, group_size)
+        resolved = {glob: _resolved(choice, group_size) for glob, choice in formats.items()}
+        wanted = by_narrowest_glob("quantize", paths, resolved)
     else:
         usual = scheme(formats, group_size)
         routers = usual._replace(format=usual.packed_format.for_routers)
-        wanted = {path: routers if path.endswith(_ROUTERS) else usual for path in widths}
+        wanted = {path: routers if path.endswith(_ROUTERS) else usual for path in paths}
+    return fitted("quantize", model, wanted)
 
-    schemes, changes = {}, []
-    for path, (format, group) in wanted.items():
-        sizes = scheme(format).packed_format.group_sizes
-        fitting = [size for size in sizes if size <= group and widths[path] % size == 0]
-        if fitting:
-            schemes[path] = Scheme(format, max(fitting))
-        if group not in fitting:
-            outcome = f"has groups of {max(fitting)}" if fitting else "stays dense"
-            changes.append(f"{path} (width {widths[path]}) {outcome}")
+
+def fitted(op: str, model: nnx.Module, wanted: Mapping[str, Scheme]) -> dict[str, Scheme]:
+    """With smaller groups where a width needs them, and without the weights that none fits."""
+    weights, schemes, changes = dict(matrices(model)), {}, []
+    for path, asked in wanted.items():
+        width = shape_of(weights[path].get_value())[-1]
+        if group := group_for(asked.packed_format, asked.group_size, width):
+            schemes[path] = Scheme(asked.format, group)
+        if group != asked.group_size:
+            outcome = f"has groups of {group}" if group else "stays dense"
+            changes.append(f"{path} (width {width}) {outcome}")
     if changes:
-        message = f"quantize: the group size does not divide every width, so {'; '.join(changes)}."
-        warnings.warn(message, stacklevel=4)
+        message = f"{op}: the group size does not divide every width, so {'; '.join(changes)}."
+        warnings.warn(message, stacklevel=5)
     return schemes
 
 
-def _by_globs(
-    paths: list[str], formats: Mapping[str, Choice], group_size: int | None
-) -> dict[str, Scheme]:
-    matched = {glob: [path for path in paths if _matches(path, glob)] for glob in formats}
-    chosen: dict[str, Scheme | None] = {}
-    for glob in sorted(formats, key=lambda glob: -len(matched[glob])):  # the narrowest wins
-        if not matched[glob]:
-            raise ValueError(
-                f"quantize: {glob!r} matches no matrix of this model. Their paths are such as "
-                f"{', '.join(paths[:4])}."
-            )
-        chosen |= dict.fromkeys(matched[glob], _resolved(formats[glob], group_size))
-    return {path: choice for path in paths if (choice := chosen.get(path))}
+def by_narrowest_glob[T](
+    op: str, paths: list[str], choices: Mapping[str, T | None]
+) -> dict[str, T]:
+    """Each path's choice, from the glob that matches the fewest. None leaves a path out."""
+    matched = {glob: _matched(op, paths, glob) for glob in choices}
+    chosen: dict[str, T | None] = {}
+    for glob in sorted(choices, key=lambda glob: -len(matched[glob])):
+        chosen |= dict.fromkeys(matched[glob], choices[glob])
+    return {path: choice for path in paths if (choice := chosen.get(path)) is not None}
 
 
-def _matches(path: str, glob: str) -> bool:
-    return any(fnmatch.fnmatchcase(name, glob) for name in (path, path.removesuffix(".weight")))
+def as_schemes(formats: Mapping[str, Any]) -> dict[str, Scheme]:
+    """Those of the formats that are packed."""
+    targets = {path: number_format(f) for path, f in formats.items() if f is not None}
+    packed = {path: target for path, target in targets.items() if isinstance(target, Unpacked)}
+    return {path: Scheme(one.format.name, one.group_size) for path, one in packed.items()}
+
+
+def check_weight_policy(model: nnx.Module, policy: Precision) -> None:
+    """A policy names a matrix by its layer's path, even where a user's module wraps that layer."""
+    tables = [f"{path}.weight" for path, m in named_modules(model) if isinstance(m, Embedding)]
+    paths = tables + weights_behind(site_names(model))
+    if getattr(model, "head", None) is None:
+        paths.remove("head.weight")
+    for glob in policy.weights:
+        _matched("precision.weights", paths, glob)
+    formats = {path: weight_format(policy, path) for path, _ in matrices(model) if path in paths}
+    fitted("precision.weights", model, as_schemes(formats))
+
+
+def _matched(op: str, paths: list[str], glob: str) -> list[str]:
+    if not (matched := [path for path in paths if weight_matches(path, glob)]):
+        raise ValueError(
+            f"{op}: {glob!r} matches no matrix of this model. Their paths are such as "
+            f"{', '.join(paths[:4])}."
+        )
+    return matched
 
 
 def _resolved(choice: Choice, group_size: int | None) -> Scheme | None:

@@ -3,8 +3,13 @@
 import json
 
 import numpy as np
+import pytest
 
 from tests.references import f64
+
+
+def further(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def log_softmax(logits):

@@ -36,6 +36,7 @@ def test_a_scale_shared_between_tokens_is_traced_to_its_site():
     measures.assert_displays(report, "layers.1.mixer")
 
 
+@pytest.mark.exhaustive
 def test_a_coarse_state_parts_decoding_from_prefill():
     model = first_layers("qwen3_5", 1, state="float8_e5m2")
     report = audit(model, expected("qwen3_5")[0][:1, :3], tolerance=NOISE)

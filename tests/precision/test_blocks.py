@@ -6,8 +6,14 @@ import pytest
 from gfloat import formats
 
 from gatework.formats import round_to
+from tests.precision.measures import further
 
-MX = {"mxfp4": formats.format_info_mxfp4_e2m1, "mxfp8": formats.format_info_mxfp8_e4m3}
+MX = {
+    "mxfp4": formats.format_info_mxfp4_e2m1,
+    "mxfp6": formats.format_info_mxfp6_e2m3,
+    "mxfp6_e3m2": formats.format_info_mxfp6_e3m2,
+    "mxfp8": formats.format_info_mxfp8_e4m3,
+}
 
 
 def by_gfloat(x, format):
@@ -17,7 +23,7 @@ def by_gfloat(x, format):
     )
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", further("bfloat16"), further("float16")])
 @pytest.mark.parametrize("format", MX)
 def test_mx_formats_equal_gfloat(format, dtype):
     """From subnormal blocks to the largest, with ties, a block of zeros and a short block."""
@@ -56,6 +62,7 @@ def test_nvfp4_follows_its_two_level_recipe(cast):
     np.testing.assert_allclose(rounded.reshape(x.shape), expected, rtol=3e-7)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
 def test_special_values_stay_in_their_block(format):
     x = np.full((4, 16), 3.0, np.float32)
@@ -68,6 +75,7 @@ def test_special_values_stay_in_their_block(format):
     assert jax.grad(lambda x: 3 * round_to(x, format))(1.3) == 3
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
 def test_stochastic_blocks_are_unbiased(format):
     x = jnp.full((2**12, 16), 1.3).at[:, 0].set(6)

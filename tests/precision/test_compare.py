@@ -5,18 +5,16 @@ import pytest
 
 import gatework as gw
 from gatework.layers import decoder
+from gatework.layers.run import Run
 from gatework.precision import Table, compare
 from gatework.precision.distances import kl_divergence
 from tests.checkpoints import expected, model_of
 from tests.models.test_sharding import mesh_of
 from tests.precision import measures
+from tests.precision.measures import further
 from tests.references import f64, sigmoid
 
 TOKENS = expected("granitemoe")[0][:, :24]
-
-
-def further(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def rounded_at(model, site, format="float8_e5m2"):
@@ -25,7 +23,12 @@ def rounded_at(model, site, format="float8_e5m2"):
 
 @pytest.mark.parametrize(
     ("name", "decode"),
-    [("granitemoe", False), further("gemma4_e_multimodal", True), further("gemma4_moe", False)],
+    [
+        ("llama", False),
+        further("granitemoe", False),
+        further("gemma4_e_multimodal", True),
+        further("gemma4_moe", False),
+    ],
 )
 def test_a_model_equals_itself_and_transformers(name, decode):
     model, (tokens, logits) = model_of(name), (x[:, :24] for x in expected(name))
@@ -41,12 +44,12 @@ def test_a_model_equals_itself_and_transformers(name, decode):
 @pytest.mark.parametrize(
     ("site", "format"),
     [
-        ("embed", "mxfp8"),
+        further("embed", "mxfp8"),
         further("layers.0.residual", "bfloat16"),
-        ("layers.1.mixer", "mxfp4"),
+        further("layers.1.mixer", "mxfp4"),
         further("layers.1.routing", "float16"),
         further("layers.0.ffn", "nvfp4"),
-        ("logits", "float8_e4m3fn"),
+        further("logits", "float8_e4m3fn"),
     ],
 )
 def test_a_coarse_site_is_named_and_no_other(site, format):
@@ -58,6 +61,7 @@ def test_a_coarse_site_is_named_and_no_other(site, format):
     assert report.kl > 0
 
 
+@pytest.mark.exhaustive
 def test_figures_equal_float64_on_the_whole_models(monkeypatch):
     monkeypatch.setattr("gatework.precision.walk._LOGITS_AT_ONCE", 16 * 67)
     model = model_of("granitemoe")
@@ -102,7 +106,7 @@ def test_figures_equal_float64_on_the_whole_models(monkeypatch):
     measures.assert_displays(report, "layers.0.mixer")
 
 
-@pytest.mark.parametrize("name", ["granitemoe", further("lfm2_moe")])
+@pytest.mark.parametrize("name", [further("granitemoe"), further("lfm2_moe")])
 def test_a_nudged_router_is_named_with_the_margin_of_each_flip(name):
     model, tokens = model_of(name), expected(name)[0][:, :24]
     nudged, last = gw.replace(model), len(model.layers) - 1
@@ -151,6 +155,7 @@ def test_a_coarse_state_shows_only_in_decoding_and_padding_is_left_out():
     assert report.reference_perplexity == pytest.approx(np.exp(-sum(scores) / 10), rel=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_nan_is_a_fault():
     model = model_of("granitemoe")
     broken = gw.replace(model)
@@ -171,6 +176,7 @@ def test_kl_is_accurate_from_tiny_to_huge(size):
     )
 
 
+@pytest.mark.exhaustive
 def test_the_default_policy_compiles_to_the_program_of_a_model_with_none(monkeypatch):
     model = model_of("qwen3_5_moe")
     monkeypatch.setattr(decoder, "_traced_once", decoder._run_layer)  # or it would hide a change
@@ -184,12 +190,13 @@ def test_the_default_policy_compiles_to_the_program_of_a_model_with_none(monkeyp
         return jax.jit(extend).lower(changed, np.zeros((1, 4), np.int32)).as_text()
 
     coarse = dict.fromkeys(("state", "kv_cache", "router"), "float16") | {"sites": {"*": "mxfp8"}}
+    coarse |= {"weights": {"*": "bfloat16"}}
     default = program()
     assert program(**coarse) != default
     # With every hook taken out of the layers, no policy can have any effect.
-    monkeypatch.setattr("gatework.layers.run.Run.site", lambda run, name, value: value)
-    for module in "attention", "delta", "feed_forward":
-        monkeypatch.setattr(f"gatework.layers.{module}.round_to", lambda x, format: x)
+    monkeypatch.setattr(Run, "site", lambda run, name, value, *_: value)
+    monkeypatch.setattr(Run, "rounded", lambda run, name, value, *_: value)
+    monkeypatch.setattr(Run, "at", lambda run, path: run.placement)
     assert program(**coarse) == default
 
 

@@ -6,6 +6,7 @@ from tests import references
 from tests.precision import measures
 
 
+@pytest.mark.exhaustive
 def test_drift_equals_a_recurrence_that_casts_its_state():
     inputs = references.delta_inputs(0, 2, 20, 2, 4, 8, 16)
     report = drift(inputs, formats=["float32", "float16"], chunk_sizes=[1, 10])
@@ -26,6 +27,7 @@ def test_drift_equals_a_recurrence_that_casts_its_state():
     measures.assert_displays(report, "stochastic")
 
 
+@pytest.mark.exhaustive
 def test_nearest_rounding_loses_a_slow_decay_and_stochastic_keeps_it():
     """Each token takes 2**-10 off the state, which is under half a place of bfloat16."""
     q, k, v, g, beta = delta_inputs(513, size=16)

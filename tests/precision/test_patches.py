@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.tree_util import Partial
 
 import gatework as gw
@@ -18,6 +19,7 @@ def add(vector, x):
     return x + vector
 
 
+@pytest.mark.exhaustive
 def test_a_sweep_over_layers_and_values_compiles_once():
     model, vectors = model_of("llama"), np.random.default_rng(0).normal(size=(2, 32)).astype("f4")
     clean = gw.capture(model, TOKENS, "*.residual")[1]
@@ -33,6 +35,7 @@ def test_a_sweep_over_layers_and_values_compiles_once():
         assert_logits(got["layers.0.residual"], clean["layers.0.residual"])
 
 
+@pytest.mark.exhaustive
 def test_a_function_that_reads_a_changing_value_is_never_stale():
     model, scale = model_of("llama"), np.ones(1, "f4")
     patch = {"logits": Partial(lambda x: x * scale)}

@@ -9,7 +9,8 @@ from tests.checkpoints import assert_logits, expected, model_of
 from tests.models.test_sharding import mesh_of
 
 
-@pytest.mark.parametrize("entered", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("entered", [True, False])
 def test_a_sharded_model_is_probed_under_any_mesh_of_the_callers(entered):
     mesh, (tokens, logits) = mesh_of(data=2, model=2), (x[:, :6] for x in expected("llama"))
     model, site = gw.replace(model_of("llama"), mesh=mesh), "layers.0.residual"
@@ -29,6 +30,7 @@ def test_a_sharded_model_is_probed_under_any_mesh_of_the_callers(entered):
     assert_logits(scores, gw.log_probs(model_of("llama"), tokens))
 
 
+@pytest.mark.exhaustive
 def test_a_routing_is_patched_with_a_plain_pair():
     """With no weight on any expert, the block adds nothing."""
     patch = {"layers.0.routing": lambda routing: (routing.indices, 0 * routing.weights)}

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import gatework as gw
+from gatework.formats import Scaled
 from gatework.precision import nbytes, plan, round_weights, sensitivity
 from tests.checkpoints import expected, model_of
 from tests.precision import measures
@@ -44,6 +45,7 @@ def test_each_weight_costs_what_quantizing_it_alone_does():
     measures.assert_displays(scan, path)
 
 
+@pytest.mark.exhaustive
 def test_the_one_weight_that_a_format_cannot_hold_ranks_first():
     model = model_of("granitemoe")
     planted = round_weights(model, "mxfp4")
@@ -68,6 +70,7 @@ def test_each_site_costs_what_its_policy_does():
         assert costs[site] == pytest.approx(measures.kl(LOGITS, changed).mean(), rel=1e-2)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("of", ["weights", "sites"])
 def test_further_trials_compile_nothing(of, compiles):
     model = model_of("granitemoe")
@@ -78,6 +81,7 @@ def test_further_trials_compile_nothing(of, compiles):
     assert not compiles
 
 
+@pytest.mark.exhaustive
 def test_a_plan_fits_its_budget_and_beats_one_format():
     model, formats = model_of("granitemoe"), ["affine2", "affine3", "affine6"]
     uniform = gw.quantize(model, {"*": AFFINE3})
@@ -90,6 +94,7 @@ def test_a_plan_fits_its_budget_and_beats_one_format():
     measures.assert_displays(chosen, "affine6")
 
 
+@pytest.mark.exhaustive
 def test_a_plan_leaves_alone_what_it_can_afford_or_has_not_scanned():
     model = model_of("granitemoe")
     scan = sensitivity(model, TOKENS, AFFINE3, names="head")
@@ -106,8 +111,10 @@ def test_a_plan_leaves_alone_what_it_can_afford_or_has_not_scanned():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda m: sensitivity(m, TOKENS, "int4"), "Weights also take q8_0"),
-        (lambda m: sensitivity(m, TOKENS, "affine4", of="sites"), "not a signed float format"),
+        (lambda m: sensitivity(m, TOKENS, "int4"), r"use gw.formats.Scaled\(.int4.\)"),
+        (lambda m: sensitivity(m, TOKENS, "fp9", of="sites"), "not a signed float format"),
+        (lambda m: sensitivity(m, TOKENS, Scaled("int8", "tensor"), of="sites"), "later tokens"),
+        (lambda m: round_weights(m, {"qkv": "mxfp4"}), "'qkv' matches no matrix"),
         (lambda m: sensitivity(m, TOKENS, "mxfp4", of="layers"), "of='layers'"),
         (lambda m: sensitivity(m, TOKENS, "mxfp4", names="qkv"), "names='qkv' matches nothing"),
         (lambda m: round_weights(gw.quantize(m, {"head": AFFINE3}), "mxfp4"), "quantized already"),

@@ -6,6 +6,7 @@ from gfloat import formats
 
 from gatework.precision import sweep, ulp
 from tests.precision import measures
+from tests.precision.measures import further
 
 INFO = {
     "bfloat16": formats.format_info_bfloat16,
@@ -37,7 +38,8 @@ def test_ulp_of_special_values():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "count"), [("bfloat16", 65280), ("float16", 63488), ("float8_e4m3fn", 254)]
+    ("dtype", "count"),
+    [further("bfloat16", 65280), further("float16", 63488), ("float8_e4m3fn", 254)],
 )
 def test_sweep_finds_one_planted_error(dtype, count):
     def faulty(x):

@@ -10,11 +10,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gatework.checkpoints.files import check_inside, damaged
 from gatework.checkpoints.native import checksums
-from gatework.formats import Precision
+from gatework.formats import Precision, Scaled
+from gatework.formats.vocabulary import is_function
 
 NAME, LOCK = "gatework.json", "gatework.lock"
 DATA = re.compile(r"gatework-[0-9a-f]{16}")
@@ -86,23 +85,34 @@ def _checked_entries(path: Path) -> dict[str, Any]:
     return entries
 
 
-def precision_entries(precision: Precision) -> dict[str, Any]:
-    def named(format: Any) -> Any:
-        if isinstance(format, tuple | list):
-            return list(map(int, format))
-        return format if format is None or isinstance(format, str) else np.dtype(format).name
+_FORMATS, _BY_GLOB = ("state", "kv_cache", "router"), ("sites", "weights")
 
-    return {
-        "rounding": precision.rounding,
-        **{name: named(getattr(precision, name)) for name in ("state", "kv_cache", "router")},
-        "sites": [[glob, named(format)] for glob, format in precision.sites.items()],  # in order
-    }
+
+def precision_entries(precision: Precision) -> dict[str, Any]:
+    def named(field: str, format: Any) -> Any:
+        if is_function(format):
+            raise TypeError(
+                f"save: precision.{field} has the function {format!r} as a format, and a file "
+                "holds no code. Save gw.replace(model, precision=gw.Precision()), and pass the "
+                "policy to load."
+            )
+        return dataclasses.asdict(format) if isinstance(format, Scaled) else format
+
+    entries = vars(precision) | {name: named(name, getattr(precision, name)) for name in _FORMATS}
+    for name in _BY_GLOB:  # as lists, which keep their order
+        entries[name] = [[glob, named(name, format)] for glob, format in entries[name].items()]
+    if pair := precision.accumulator:
+        entries["accumulator"] = named("accumulator", pair[0]), pair[1]
+    return json.loads(json.dumps(entries))
 
 
 def precision_from(entries: dict[str, Any]) -> Precision:
-    def paired(format: Any) -> Any:
-        return tuple(format) if isinstance(format, list) else format
+    def format_of(entry: Any) -> Any:
+        return Scaled(**entry) if isinstance(entry, dict) else entry
 
-    fields: dict[str, Any] = {name: paired(value) for name, value in entries.items()}
-    fields["sites"] = {glob: paired(format) for glob, format in entries["sites"]}
+    fields = entries | {name: format_of(entries[name]) for name in _FORMATS}
+    for name in _BY_GLOB:
+        fields[name] = {glob: format_of(entry) for glob, entry in entries.get(name, [])}
+    if pair := entries.get("accumulator"):
+        fields["accumulator"] = format_of(pair[0]), pair[1]
     return Precision(**fields)

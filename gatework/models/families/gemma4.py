@@ -10,17 +10,19 @@ from flax import nnx
 from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework import graphs, ops
-from gatework.formats import Precision
-from gatework.formats.rounding import narrow, round_rows
+from gatework.formats.floats import wide
+from gatework.formats.rounding import narrow
 from gatework.layers import Decoder
 from gatework.layers.attention import Attention, KeysAndValues
 from gatework.layers.block import Stream
-from gatework.layers.experts import Experts, route
+from gatework.layers.experts import Experts, route, router_logits
 from gatework.layers.feed_forward import FeedForward, gated_activation
-from gatework.layers.linear import Embedding, Linear, project
+from gatework.layers.linear import Embedding, Linear
 from gatework.layers.mesh import Split
 from gatework.layers.norm import RMSNorm
+from gatework.layers.placement import placement
 from gatework.layers.run import Run
+from gatework.layers.sites import inputs_of, sites_of
 from gatework.layers.weights import Blank, Buffer
 from gatework.models.config import Config
 from gatework.models.family import COMMON_TENSORS, TINY, TINY_EXPERTS, Family, stacked
@@ -148,26 +150,32 @@ class DenseAndExperts(nnx.Module):
         self.router_scale = nnx.Param(Blank((hidden,), mean=1.0))
         self.expert_scale = nnx.Param(Blank((count,), mean=1.0))
 
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return "ffn.router.input", *self.experts.sites, *sites_of(self.shared)
+
     def __call__(self, normed: Stream, x: Stream, run: Run) -> Stream:
         routed = self.experts(self.experts_norm(x), self._route(x, run), run)
         return self.shared_out_norm(self.shared(normed, run)) + self.experts_out_norm(routed)
 
     def merits(
-        self, logits: Float[Array, "B T experts"], precision: Precision, dtype: DTypeLike
+        self, logits: Float[Array, "B T experts"], run: Run, dtype: DTypeLike
     ) -> Float[Array, "B T experts"]:
         """As `Mixture.merits`. This router rounds its logits as it does activations."""
-        return round_rows(narrow(logits, dtype), precision.router).astype(jnp.float32)
+        return router_logits(narrow(logits, dtype), run).astype(jnp.float32)
 
     def _route(self, x: Stream, run: Run) -> ops.Routing:
-        scale = self.router_scale[...].astype(jnp.float32) * x.shape[-1] ** -0.5
-        if isinstance(self.router, Linear) and run.precision.router == "float32":
+        scale = self.router_scale[...].astype(wide(x.dtype)) * x.shape[-1] ** -0.5
+        opened = run.wants("ffn.router.input") or run.at("ffn.router").rounds
+        if isinstance(self.router, Linear) and run.precision.router == "float32" and not opened:
             graph = functools.partial(
                 graphs.affine_router, k=self.k, eps=self.eps, backend=run.backend
             )
             mapped = Split(run.mesh, batch=x.shape[0]).map(graph, ("batch", "", "", ""), "batch")
             return mapped(x, scale, self.router.weight.get_value(), self.expert_scale[...])
-        # The same steps, around a stand-in or with a coarser format for the logits.
-        logits = narrow(self.router(narrow(rms_norm(x, self.eps) * scale, x.dtype)), x.dtype)
+        # The same steps, around a stand-in or with a site or a format between them.
+        normed = narrow(rms_norm(x, self.eps) * scale, x.dtype)
+        logits = narrow(run.product("ffn.router", self.router, normed), x.dtype)
         return route(logits, self.k, run, {"expert_scale": self.expert_scale[...]})
 
 
@@ -181,7 +189,8 @@ class PerLayerInput(nnx.Module):
 
     def __call__(self, x: Stream, embedding: Float[Array, "B T width"], run: Run) -> Stream:
         activation = gated_activation(self.gating, run.precision.rounding)
-        return self.norm(project(self.out, activation(project(self.gate, x), embedding)))
+        gated = activation(run.project("per_layer.gate", self.gate, x), embedding)
+        return self.norm(run.project("per_layer.out", self.out, gated))
 
 
 class Layer(nnx.Module):
@@ -192,14 +201,19 @@ class Layer(nnx.Module):
         norm = functools.partial(RMSNorm, hidden, config.number("rms_norm_eps"))
         widening = 2 if borrows and config.flag("use_double_wide_mlp") else 1
         inner = widening * config.size("intermediate_size")
-        dense = FeedForward(hidden, inner, config.gating("hidden_activation"))
-        self.mixer = _attention(config, kind, borrows)
         has_experts = config.flag("enable_moe_block")
+        path = "ffn.shared" if has_experts else "ffn"
+        dense = FeedForward(hidden, inner, config.gating("hidden_activation"), path=path)
+        self.mixer = _attention(config, kind, borrows)
         self.ffn = DenseAndExperts(config, dense, norm) if has_experts else dense
         self.mixer_norm, self.mixer_out_norm = norm(), norm()
         self.ffn_norm, self.ffn_out_norm = norm(), norm()
         self.per_layer = PerLayerInput(config, norm()) if _per_layer_width(config) else None
         self.scale = Buffer(Blank((1,), mean=1.0))
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return inputs_of("per_layer.gate", "per_layer.out") if self.per_layer else ()
 
     def __call__(
         self, x: Stream, cache: KeysAndValues, run: Run, *embedding: Array
@@ -238,14 +252,26 @@ class Gemma4(Decoder):
             self.per_layer_proj = Linear(hidden, len(kinds) * width)
             self.per_layer_norm = RMSNorm(width, eps)
 
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return inputs_of("per_layer_proj") if _per_layer_width(self.config) else ()
+
     def layers_with_inputs(
-        self, tokens: Int32[Array, "B T"], x: Stream
+        self, tokens: Int32[Array, "B T"], x: Stream, run: Run | None = None
     ) -> Iterable[tuple[Any, tuple[Array, ...]]]:
         if not _per_layer_width(self.config):
-            return super().layers_with_inputs(tokens, x)
+            return super().layers_with_inputs(tokens, x, run)
+        if tokens.ndim != 2:
+            raise TypeError(
+                "This model's layers look up embeddings of their own, so tokens must be ids. Pass "
+                "ids, with patch={'embed': embeddings} in capture or extend."
+            )
+        run = run or Run(x.shape[1], None, None, self.precision, self.backend, mesh=self.mesh)
         shape = *tokens.shape, len(self.layers), -1
-        projected = (project(self.per_layer_proj, x) * x.shape[-1] ** -0.5).reshape(shape)
-        own = self.per_layer_embed(tokens, x.dtype).reshape(shape)
+        projected = run.project("per_layer_proj", self.per_layer_proj, x)
+        projected = (projected * x.shape[-1] ** -0.5).reshape(shape)
+        with placement(run.at("per_layer_embed")):
+            own = self.per_layer_embed(tokens, x.dtype).reshape(shape)
         both = self.per_layer_norm(projected) + own
         return zip(self.layers, zip(jnp.unstack(both * 0.5**0.5, axis=2)), strict=True)
 

@@ -143,7 +143,8 @@ def _feed_forward(config: Config) -> FeedForward | Mixture:
     config.choice("mlp_only_layers", (None, []))
     count, chosen = config.experts("num_experts", "num_experts_per_tok")
     experts = Experts(count, hidden, config.size("moe_intermediate_size"), "swiglu")
-    shared = FeedForward(hidden, config.size("shared_expert_intermediate_size"), "swiglu")
+    inner = config.size("shared_expert_intermediate_size")
+    shared = FeedForward(hidden, inner, "swiglu", path="ffn.shared")
     return Mixture(experts, chosen, shared=shared)
 
 
