@@ -45,18 +45,21 @@ def main():
         ragged(model, config.vocab_size)
 
 
-def ragged(model, vocabulary, batch=32):
-    """The first prompts of `benchmarks.serving`'s 1024, as one batch that is padded on the left."""
-    prompts, answers = (each[:batch] for each in wall.ragged(vocabulary, 1024))
+def ragged(model, vocabulary, batch=64):
+    """One batch of `benchmarks.serving`'s 1024 prompts, padded on the left.
+
+    It is those with the most alike answers, of about the median length, so no row waits long.
+    """
+    prompts, answers = wall.ragged(vocabulary, 1024)
+    middle = np.argsort(answers, kind="stable")[512 - batch // 2 :][:batch]
+    prompts, answers = [prompts[n] for n in middle], answers[middle]
     longest = max(map(len, prompts))
     ids = np.array([np.pad(row + 1, (longest - len(row), 0)) for row in prompts])
     generate = wall.by_transformers(model, attention_mask=torch.tensor(ids > 0).long().cuda())
     generate(ids := np.maximum(ids - 1, 0), 2)
     seconds = wall.seconds(generate, ids, int(answers.max()))
-    print(
-        f"{batch} ragged prompts of {sum(map(len, prompts))} tokens, and {answers.sum()} new",
-        end="",
-    )
+    tokens = sum(map(len, prompts))
+    print(f"{batch} ragged prompts of {tokens} tokens, and {answers.sum()} new", end="")
     print(f": {seconds:.1f} s, {answers.sum() / seconds:.0f} new tokens/s")
 
 

@@ -48,9 +48,8 @@ def many(model):
         seconds = time.perf_counter() - start
     assert [*map(len, runs[0])] == answers.tolist() and runs[0] == runs[1]
     print(f"1024 ragged prompts, {tokens} tokens, and {answers.sum()} new: {seconds:.1f} s", end="")
-    print(
-        f", {seconds / ideal:.2f} of {ideal:.1f} s with full batches ({1000 * step:.2f} ms a step)"
-    )
+    print(f", {seconds / ideal:.2f} of {ideal:.1f} s with full batches", end=" ")
+    print(f"({1000 * step:.2f} ms a step)")
 
 
 def turn(model):
@@ -91,9 +90,8 @@ def loop(model):
         return np.concatenate(jax.device_get(chosen), axis=1)
 
     own = wall.step_seconds(generate, wall.prompts(model.vocabulary))
-    print(
-        f"a loop over extend: {1 / own:.1f} tokens/s, {step_seconds(model) / own:.0%} of generate"
-    )
+    share = step_seconds(model) / own
+    print(f"a loop over extend: {1 / own:.1f} tokens/s, {share:.0%} of generate")
 
 
 PARTS = {part.__name__: part for part in (options, loop, turn, ragged, many)}

@@ -36,10 +36,8 @@ class Request:
             raise TypeError(f"{op}: prompts={prompts!r} must be a list of lists of ids.")
         self.op, self.model = op, model
         self.prompts = [self._checked(index, prompt) for index, prompt in enumerate(prompts)]
-        settings, lengths = (
-            Settings(op, model, len(self.prompts), options),
-            [*map(len, self.prompts)],
-        )
+        lengths = [*map(len, self.prompts)]
+        settings = Settings(op, model, len(lengths), options)
         self.n = checks.count(op, "n", settings.given.get("n", 1), minimum=1)
         if (batch_size := settings.given.get("batch_size")) is not None:
             batch_size = checks.count(op, "batch_size", batch_size, minimum=1)

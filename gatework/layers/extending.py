@@ -16,12 +16,14 @@ from gatework.layers.caches import Cache
 from gatework.layers.calls import Logits, Mask, Tokens
 from gatework.layers.padding import Packing
 from gatework.layers.patching import Patches, PatchLike, checked_patch, tap_for
+from gatework.layers.stacking import Places, stacked, unstacked
 from gatework.ops import checks
 
 if TYPE_CHECKING:
     from gatework.layers.decoder import Decoder
 
 _FOREIGN_CACHE = "extend: cache must come from init_cache or extend of this model, in this dtype."
+_NOT_UNDER_JIT = "frozen_extend is for a loop in Python. Under jit, call model.extend."
 _STATIC = "last_only", "check"
 
 # By the id of a cache's lengths: no row is longer. Reading them would wait for the device.
@@ -47,7 +49,9 @@ def extend(
 
 def frozen(model: "Decoder") -> Extend:
     parts = state.flat(model)
-    model = parts.module()
+    if checks.is_traced(parts.leaves):
+        raise TypeError(_NOT_UNDER_JIT)
+    model, (weights, places) = parts.module(), stacked(parts.leaves)
 
     def call(
         tokens: Any,
@@ -59,16 +63,16 @@ def frozen(model: "Decoder") -> Extend:
         donate: bool = False,
     ) -> tuple[Logits, Cache]:
         if checks.is_traced((tokens, mask, getattr(cache, "lengths", None))):
-            raise TypeError("frozen_extend is for a loop in Python. Under jit, call model.extend.")
-        run = functools.partial(programs[donate], parts.leaves)
+            raise TypeError(_NOT_UNDER_JIT)
+        run = functools.partial(programs[donate], weights)
         return _checked_call(model, run, tokens, cache, mask, donate, last_only, check)
 
-    programs = _frozen_programs(parts.structure, parts.graph)
+    programs = _frozen_programs(parts.structure, parts.graph, places)
     return call
 
 
 @functools.lru_cache(maxsize=16)
-def _frozen_programs(structure: Any, graph: Any) -> list[Extend]:
+def _frozen_programs(structure: Any, graph: Any, places: Places) -> list[Extend]:
     """Without and with donation. Neither hashes the model's structure again."""
 
     def run(leaves: list[Any], *arrays: Any, **static: Any) -> tuple[Logits, Cache]:
@@ -76,7 +80,8 @@ def _frozen_programs(structure: Any, graph: Any) -> list[Extend]:
         with state.refusing_state("frozen_extend", model):
             return _extend(model, None, *arrays, **static)
 
-    def extend(leaves: list[Any], *arrays: Any, **static: Any) -> tuple[Logits, Cache]:
+    def extend(weights: list[Any], *arrays: Any, **static: Any) -> tuple[Logits, Cache]:
+        leaves = unstacked(weights, places)
         model = state.Flat(leaves, structure, graph).module()
         return calls.on_its_mesh(model, functools.partial(run, **static), leaves, *arrays)
 
