@@ -61,7 +61,7 @@ def round_rows(
     if x.ndim <= axes or (key is None and not number_format(format).spans_rows):
         return round_to(x, format, key=key)
     if key is not None and key.ndim == 0:
-        key = jax.random.split(key, len(x))
+        key = jax.random.split(key, x.shape[0])
     return jax.vmap(lambda x, key: round_rows(x, format, axes, key))(x, key)
 
 

@@ -102,9 +102,7 @@ class GatedDelta(nnx.Module):
             (out, state), pending = mapped(inputs, cache.state), None
         else:
             out, state, pending = _lagging(mapped, inputs, cache.state, cache.pending, run)
-        if run.precision.state != "float32":
-            state = run.rounded("stored state", state, run.precision.state, "state")
-        state, out = run.site("mixer.state", state, "state"), run.site("mixer.heads", out, "spread")
+        state, out = _stored(state, cache.state, run), run.site("mixer.heads", out, "spread")
         gate = packed[..., self.parts[0] : sum(self.parts[:2])]
         out = graphs.precise_swiglu(gate, self.norm(run.pack(out)).reshape(gate.shape))
         conv = cache.conv.after(projected[..., : self.parts[0]], history, run)
@@ -125,6 +123,17 @@ class GatedDelta(nnx.Module):
         # A user has put a module of their own in the convolution's place.
         convolved, history = self.conv(projected[..., : self.parts[0]], history, run)
         return from_convolved(convolved, projected, *tables, keys, counts, by_rows), history
+
+
+def _stored(state: Array, before: Array, run: Run) -> Array:
+    """The state as the policy and any patch leave it. A row that took no token keeps its own."""
+    format = None if run.precision.state == "float32" else run.precision.state
+    if format is None and not run.wants("mixer.state"):
+        return state
+    state = run.site("mixer.state", run.rounded("stored state", state, format, "state"), "state")
+    return (
+        state if run.counts is None else jnp.where(run.counts[:, None, None, None], state, before)
+    )
 
 
 def _lagging(

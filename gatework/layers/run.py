@@ -123,7 +123,7 @@ class Run:
             return None
         if self.length == 0:  # the head, which is not told positions
             return jnp.broadcast_to(key, x.shape[:-1])
-        rows = len(x) if self.counts is None else len(self.counts)
+        rows = (x if self.counts is None else self.counts).shape[0]
         places = jnp.broadcast_to(self.positions, (rows, self.length))
         if layout == "state":
             places = places[:, 0] + (self.length if self.counts is None else self.counts)

@@ -1,5 +1,8 @@
+import functools
+
 import numpy as np
 import pytest
+from flax import nnx
 
 import gatework as gw
 from gatework.precision import audit
@@ -19,8 +22,13 @@ def first_layers(name, count, **policy):
 
 @pytest.mark.exhaustive
 def test_a_scale_shared_between_tokens_is_traced_to_its_site():
-    """NVFP4 scales by the largest value in the call, so one row or token depends on the others."""
-    model = first_layers("llama", 2, sites={"layers.1.mixer": "nvfp4"})
+    """NVFP4 scales by the largest value in the call, so one row or token depends on the others.
+
+    A policy gives each token its own scale, so the fault is planted as a module.
+    """
+    model = first_layers("llama", 2)
+    mixer, shared = model.layers[1].mixer, functools.partial(gw.formats.round_to, format="nvfp4")
+    mixer.out = nnx.Sequential(mixer.out, shared)
     tokens = expected("llama")[0][:, :4]
     report = audit(model, tokens, tolerance=NOISE)
     checks = {row.check: row for row in report.checks}

@@ -147,12 +147,15 @@ def test_extend_and_log_probs_take_the_patches_of_capture():
 
 
 @pytest.mark.exhaustive
-def test_a_patched_state_is_what_the_cache_holds():
+def test_a_patched_state_is_what_the_cache_holds_for_rows_that_took_a_token():
     model = gw.replace(model_of("qwen3_5"))
     del model.layers[1:]
     patch = {"layers.0.mixer.state": np.float32(0.5)}
-    cache = model.extend([[1]], model.init_cache(1, 2), patch=patch, donate=True)[1]
-    assert (np.asarray(cache.layers[0].state) == 0.5).all()
+    options = {"mask": [[True], [False]], "patch": patch, "donate": True}
+    state = np.asarray(
+        model.extend([[1], [1]], model.init_cache(2, 2), **options)[1].layers[0].state
+    )
+    assert (state[0] == 0.5).all() and not state[1].any()
 
 
 @pytest.mark.trained
