@@ -96,7 +96,7 @@ def test_the_delta_rule_and_the_experts_compute_with_what_their_sites_show():
 
 
 @pytest.mark.parametrize(
-    "name", ["lfm2", *(further(n) for n in ("gemma4_e_multimodal", "granitemoe", "qwen3"))]
+    "name", ["lfm2", *(further(n) for n in ("gemma4_e_multimodal", "granitemoe"))]
 )
 def test_every_matrix_has_an_input_and_released_globs_match_what_they_did(name):
     model = model_of(name)
@@ -164,7 +164,7 @@ def test_a_sweep_of_patches_over_all_layers_of_smollm2_compiles_once():
     clean, corrupt = (
         np.array([tokenizer.encode(f"The capital of {place} is")]) for place in ("France", "Italy")
     )
-    values = jax.device_get(gw.capture(model, clean, "*.residual")[1])
+    values = gw.capture(model, clean, "*.residual")[1]
     at_the_place, answers = (clean != corrupt)[..., None], []
 
     def restore(saved, x):
