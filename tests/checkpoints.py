@@ -88,7 +88,7 @@ before = peak()
 gw.load({str(path)!r}, **{options})
 print(peak() - before)
 """
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
     return int(subprocess.check_output([sys.executable, "-c", script], env=environment))
 
 

@@ -1,13 +1,21 @@
 import contextlib
+import gc
 import os
+from pathlib import Path
 
 import pytest
+
+# Tracing makes millions of small objects, and looking for cycles after every 700 is slow.
+gc.set_threshold(50_000)
 
 # On a GPU, tuning the products of tiny tests would take most of the time.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Idle BLAS threads spin, and take the core of the other worker.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
+import numpy as np
 
 # Tests neither read nor fill the user's cache of compiled programs.
 jax.config.update("jax_enable_compilation_cache", "JAX_COMPILATION_CACHE_DIR" in os.environ)
@@ -17,6 +25,8 @@ from gatework.ops.backends import why_not_hopper, why_not_tpu
 ON_HOPPER = why_not_hopper() is None
 ON_TPU = why_not_tpu() is None
 INTERPRETED = {"auto": False, "xla": False, "gpu": not ON_HOPPER, "tpu": not ON_TPU}
+MAPPINGS = Path("/proc/self/maps")
+MOST_MAPPINGS = 40_000  # Linux allows 65,530, and a tiny model's program takes about 300
 race_verdicts = []
 on_hopper = pytest.mark.skipif(not ON_HOPPER, reason="too slow to interpret")
 
@@ -24,6 +34,11 @@ on_hopper = pytest.mark.skipif(not ON_HOPPER, reason="too slow to interpret")
 def further(*values):
     """A case that the quick suite leaves out where a kernel would be interpreted."""
     return pytest.param(*values, marks=pytest.mark.exhaustive_if_interpreted)
+
+
+def in_all_versions(*values):
+    """A case that CI also runs under the oldest and the newest dependencies."""
+    return pytest.param(*values, marks=pytest.mark.versions)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -34,11 +49,54 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.exhaustive)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # what was imported stays, so no collection need look at it
+
+
+@pytest.fixture(scope="session")
+def unchecked_compiles():
+    compiles = []
+
+    def listen(event, duration, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            compiles.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    return compiles
+
+
+@pytest.fixture(autouse=True)
+def room_to_compile(unchecked_compiles):
+    """XLA maps memory for each CPU kernel, and fails once a process may map no more."""
+    if len(unchecked_compiles) >= 10 and MAPPINGS.exists():
+        unchecked_compiles.clear()
+        if MAPPINGS.read_bytes().count(b"\n") > MOST_MAPPINGS:
+            jax.clear_caches()
+            gc.collect()
+
+
 @pytest.fixture(autouse=True)
 def quick_compiles(request):
     """On a CPU, optimising machine code for tiny programs would take most of the suite's time."""
     quick = not (ON_HOPPER or ON_TPU) and not request.node.get_closest_marker("trained")
     jax.config.update("jax_disable_most_optimizations", quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quick)  # for the processes that tests start
+
+
+def _call_back_with_numpy(patch):
+    """An interpreter calls back for each load and store. JAX would put each number on a device."""
+    from jax._src.pallas.mosaic_gpu.interpret import shared_memory
+
+    cpu, to_int = jax.local_devices(backend="cpu")[0], shared_memory._to_int
+
+    def call(*arrays, callback, **_):
+        with jax.default_device(cpu):
+            return [np.asarray(x) for x in callback(*map(np.array, arrays))]
+
+    patch.setattr("jax._src.callback.io_callback_impl", call)
+    patch.setattr(
+        shared_memory, "_to_int", lambda x: x.item() if isinstance(x, np.ndarray) else to_int(x)
+    )
 
 
 @contextlib.contextmanager
@@ -73,6 +131,7 @@ def kernels_runnable(backend="gpu"):
 
     with pytest.MonkeyPatch.context() as patch, mode:
         patch.setattr(interpreter, "_clean_up_shared_memory", record)
+        _call_back_with_numpy(patch)
         yield
         jax.effects_barrier()
     assert not any(race_verdicts), "a kernel has a race"

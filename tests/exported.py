@@ -11,7 +11,6 @@ _RUN = """
 import pathlib, sys
 sys.modules["gatework"] = sys.modules["flax"] = None
 import jax, numpy as np
-jax.config.update("jax_disable_most_optimizations", True)
 for file in map(pathlib.Path, sys.argv[1:]):
     exported = jax.export.deserialize(bytearray(file.read_bytes()))
     assert exported.platforms == ("cpu", "cuda", "tpu")

@@ -8,6 +8,8 @@ from gatework import graphs
 from tests import references
 from tests.references import f64, sigmoid
 
+pytestmark = pytest.mark.versions
+
 bf16 = ml_dtypes.bfloat16
 ROUNDINGS = ["once", "activation", "stepwise"]
 

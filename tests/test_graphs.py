@@ -12,6 +12,8 @@ from gatework.graphs import compiled
 from tests.exported import assert_names_no_folder, run_with_jax_alone
 from tests.files import AWKWARD, files_limited_to
 
+pytestmark = pytest.mark.versions
+
 
 def test_shapeless_traces_once_for_each_dtype_rank_and_pattern():
     @compiled(shapeless=True)

@@ -19,6 +19,8 @@ from jaxlib.mlir import ir
 
 from gatework import internals
 
+pytestmark = pytest.mark.versions
+
 ON_A_CPU = {"JAX_PLATFORMS": "cpu"}
 
 

@@ -9,7 +9,7 @@ import tokenizers
 import gatework as gw
 from gatework.generation import programs
 from gatework.generation import tokens as engine
-from gatework.layers.weights import named_weights
+from gatework.layers.weights import named_weights, stays_float32
 from gatework.models.config import Config
 from gatework.models.registry import resolve
 from tests.checkpoints import config_of, tensors_of, write
@@ -30,6 +30,10 @@ def counting_compiles():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+def tiny(family, **entries):
+    return gw.models.PRESETS[f"tiny-{family}"] | entries
+
+
 def drawn(entries, dtype="float32"):
     """A model whose weights come from NumPy, so that making it compiles nothing."""
     family, config = resolve(entries)
@@ -37,7 +41,7 @@ def drawn(entries, dtype="float32"):
     for _, weight in named_weights(model):
         shape = weight.get_value().shape
         values = rng.normal(0, shape[-1] ** -0.5, shape) + (len(shape) == 1)
-        weight.set_value(jax.device_put(values.astype(dtype)))
+        weight.set_value(jax.device_put(values.astype("f" if stays_float32(weight) else dtype)))
     return model
 
 
@@ -56,12 +60,16 @@ def watching_decode(monkeypatch, model, watch):
 
 @pytest.fixture
 def burst_of(monkeypatch):
-    """Sets the steps in a burst. Programs compiled for it are kept from other tests."""
+    """Sets the steps in a burst. The decode step compiled for it is kept from other tests."""
+
+    @functools.cache
+    def for_bursts(steps, structure):
+        fresh = programs.programs_for.__wrapped__(structure)
+        return programs.programs_for(structure)._replace(decode=fresh.decode)
 
     def choose(steps):
         monkeypatch.setattr(programs, "burst_length", lambda _: steps)
-        fresh = functools.cache(programs.programs_for.__wrapped__)
-        monkeypatch.setattr(engine, "programs_for", fresh)
+        monkeypatch.setattr(engine, "programs_for", functools.partial(for_bursts, steps))
 
     return choose
 
@@ -69,8 +77,7 @@ def burst_of(monkeypatch):
 @pytest.fixture(scope="session")
 def model():
     """One for all tests of generation, so that they share its programs."""
-    sizes = {"vocab_size": 258, "num_hidden_layers": 1}
-    return drawn(gw.models.PRESETS["tiny-llama"] | sizes)
+    return drawn(tiny("llama", vocab_size=258, num_hidden_layers=1))
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ from flax import nnx
 import gatework as gw
 from tests.checkpoints import assert_logits, config_of, expected, model_of, quick_for
 from tests.conftest import kernels_runnable
+from tests.models.conftest import drawn, tiny
 
 HYBRID = "qwen3_5_moe"
 
@@ -30,7 +31,7 @@ def test_mask_last_only_and_log_probs(name):
 
 @pytest.mark.exhaustive
 def test_log_probs_never_holds_all_logits():
-    model = gw.from_config(gw.models.PRESETS["tiny-llama"] | {"vocab_size": 2**16})
+    model = drawn(tiny("llama", vocab_size=2**16), "bfloat16")
     program = jax.jit(gw.log_probs).lower(model, np.zeros((1, 4096), np.int32)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 4096 * 2**16
 
@@ -74,8 +75,7 @@ def test_a_model_runs_through_the_kernels():
 
 @pytest.mark.exhaustive
 def test_a_step_through_the_inputs_kernel_matches_the_forward_pass():
-    sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
-    model = gw.from_config(gw.models.PRESETS["tiny-qwen3.5"] | sizes, dtype="float32")
+    model = drawn(tiny("qwen3.5", linear_key_head_dim=32, linear_value_head_dim=32))
     tokens, named = np.arange(12).reshape(2, 6), gw.replace(model, backend="gpu")
     _, cache = model.extend(tokens[:, :4], model.init_cache(2, 8))
     assert ("delta_inputs", "gpu") in [
@@ -138,7 +138,7 @@ def test_selection_bias_stays_float32_in_a_bfloat16_model():
 
 @pytest.mark.exhaustive
 def test_lora_stands_in_for_a_linear_layer():
-    model, tokens = gw.from_config("tiny-llama"), [[1, 2, 3]]
+    model, tokens = drawn(tiny("llama", num_hidden_layers=1), "bfloat16"), [[1, 2, 3]]
     before, mixer = model(tokens), model.layers[0].mixer
     mixer.qkv = nnx.LoRA(64, 2, 128, base_module=mixer.qkv, rngs=nnx.Rngs(0))
     np.testing.assert_allclose(model(tokens), before, atol=0.05)
@@ -236,7 +236,7 @@ def test_unimplemented_options_are_refused_by_name(name, change, message):
 
 def test_a_model_prints_its_weights_and_html_stays_text():
     config = gw.models.PRESETS["tiny-llama"] | {"num_hidden_layers": 3, "hidden_size": 64}
-    model = gw.from_config(config, quantize={"*.down": "q8_0"})
+    model = gw.quantize(drawn(config, "bfloat16"), {"*.down": "q8_0"})
     lines = [" ".join(line.split()) for line in str(model).splitlines()]
     assert lines[0].startswith("llama: 3 layers") and repr(model) == str(model)
     assert f"layers.N.ffn.down.weight 3 64 x {config['intermediate_size']} q8_0" in "".join(lines)

@@ -13,9 +13,10 @@ from tests.files import files_limited_to
 @pytest.mark.parametrize(
     "names",
     [
-        ["qwen3_5_moe"],
+        ["llama"],
+        pytest.param(["qwen3_5_moe"], marks=[pytest.mark.exhaustive, pytest.mark.versions]),
         pytest.param(
-            ["llama", "qwen3", "granitemoe", "gemma4_e_multimodal", "gemma4_moe", "lfm2_moe"],
+            ["qwen3", "granitemoe", "gemma4_e_multimodal", "gemma4_moe", "lfm2_moe"],
             marks=pytest.mark.exhaustive,
         ),
     ],
@@ -59,6 +60,7 @@ def test_an_export_survives_a_full_disk(tmp_path):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
 
 
+@pytest.mark.versions
 def test_a_model_that_the_first_release_exported_still_runs():
     """It was exported with weights=False, so the order of a model's leaves must hold too."""
     tokens, logits = expected("llama")

@@ -10,6 +10,8 @@ from flax import nnx
 
 import gatework as gw
 from tests.checkpoints import NAMES, assert_logits, expected, model_of, quick_for
+from tests.conftest import in_all_versions
+from tests.ops import combination
 from tests.references import relative_error, worst_error
 
 # The fixture that is left out has the layers of `qwen3_5_moe`, under other names.
@@ -23,7 +25,9 @@ def every_model(*quick):
     return pytest.mark.parametrize("name", quick_for(MODELS, *quick))
 
 
-@pytest.mark.parametrize("name", quick_for(NAMES, *ONE_OF_EACH_FAMILY))
+@pytest.mark.parametrize(
+    "name", [in_all_versions(n) if n in ONE_OF_EACH_FAMILY else combination(n) for n in NAMES]
+)
 def test_float32_logits_match_transformers_under_jit(name):
     tokens, logits = expected(name)
     assert_logits(jax.jit(lambda model, tokens: model(tokens))(model_of(name), tokens), logits)
@@ -111,7 +115,8 @@ def test_bfloat16_is_close_to_float32_in_every_token_and_head(name):
     assert 0 < np.median(errors) < 0.08
 
 
-@pytest.mark.parametrize("name", quick_for(["llama", "gemma4"], "llama"))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["llama", "gemma4"])
 def test_a_fault_in_one_head_of_one_token_is_seen(name):
     with pytest.raises(AssertionError, match="a head"):
         check_bfloat16(name, spoiled=True)

@@ -13,12 +13,14 @@ import gatework as gw
 from gatework.generation import bursts, programs, sampling
 from gatework.generation.options import Settings
 from gatework.models.config import Config
+from gatework.models.registry import resolve
 from tests.checkpoints import config_of, expected, model_of, quick_for, tensors_of, write
-from tests.models.conftest import BOS, EOS, configured, counting_compiles, drawn
+from tests.conftest import in_all_versions
+from tests.models.conftest import BOS, EOS, configured, counting_compiles, drawn, tiny
 
 
 @pytest.mark.parametrize(
-    "name", quick_for(["qwen3_5_moe", "gemma4_e_multimodal", "lfm2_moe"], "lfm2_moe")
+    "name", [*quick_for(["qwen3_5_moe", "gemma4_e_multimodal"]), in_all_versions("lfm2_moe")]
 )
 def test_greedy_batches_follow_the_forward_pass(name):
     model, (tokens, logits) = model_of(name), expected(name)
@@ -33,7 +35,7 @@ def test_greedy_batches_follow_the_forward_pass(name):
 
 @pytest.mark.exhaustive
 def test_a_hundred_lengths_compile_few_programs():
-    model = gw.from_config(gw.models.PRESETS["tiny-llama"] | {"num_hidden_layers": 1})
+    model = drawn(tiny("llama", num_hidden_layers=1), "bfloat16")
     lengths = np.unique(np.geomspace(1, 2048, 140).astype(int))
     assert len(lengths) >= 100
     with counting_compiles() as compiles:
@@ -55,7 +57,7 @@ def test_tokens_do_not_depend_on_the_length_of_a_burst(burst_of, preset):
     if preset == "tiny-llama":
         model = drawn(gw.models.PRESETS[preset] | sizes | {"num_hidden_layers": 1})
     else:
-        model = gw.from_config(gw.models.PRESETS[preset] | sizes)
+        model = drawn(gw.models.PRESETS[preset] | sizes, "bfloat16")
 
     def tokens(steps):
         burst_of(steps)
@@ -68,7 +70,7 @@ def test_tokens_do_not_depend_on_the_length_of_a_burst(burst_of, preset):
 @pytest.mark.exhaustive
 def test_single_steps_move_no_buffer(monkeypatch):
     monkeypatch.setattr(programs, "burst_length", lambda _: 1)
-    model, seen = gw.from_config(gw.models.PRESETS["tiny-qwen3.5"] | {"vocab_size": 99}), []
+    model, seen = drawn(tiny("qwen3.5", vocab_size=99), "bfloat16"), []
     own = programs.programs_for(jax.tree.structure(model))
 
     def decode(*arguments):
@@ -85,9 +87,14 @@ def test_single_steps_move_no_buffer(monkeypatch):
 
 @pytest.mark.exhaustive
 def test_bursts_are_long_only_where_a_step_is_short(monkeypatch):
+    def abstract(preset):
+        family, config = resolve(gw.models.PRESETS[preset])
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, "bfloat16"), family.build(config)
+        )
+
     monkeypatch.setattr(bursts, "why_not_hopper", lambda: None)
-    dense = jax.eval_shape(lambda: gw.from_config("qwen3.5-9b"))
-    sparse = jax.eval_shape(lambda: gw.from_config("qwen3.5-35b-a3b"))
+    dense, sparse = abstract("qwen3.5-9b"), abstract("qwen3.5-35b-a3b")
     assert bursts.active_bytes(sparse) == pytest.approx(2 * 3e9, rel=0.03)  # "a3b", in bfloat16
     assert bursts.burst_length(dense) == 1 < bursts.burst_length(sparse)
 
@@ -104,7 +111,8 @@ def test_seeds_do_not_depend_on_batch_position(model):
     assert len({tuple(row) for row in rows([[1, 2, 3]] * 3, 7)}) == 3
 
 
-@pytest.mark.parametrize("top_k", quick_for([1, 7, 257], 7))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("top_k", [1, 7, 257])
 def test_any_top_k_draws_by_the_rule(model, top_k):
     """At this temperature the tokens that are kept are equally likely."""
     settings = {"temperature": 1e9, "top_k": top_k, "seed": 0}

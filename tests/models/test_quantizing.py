@@ -8,6 +8,7 @@ import gatework as gw
 from gatework.transforms.filling import Filling
 from gatework.transforms.schemes import matrices
 from tests.checkpoints import assert_logits
+from tests.models.conftest import drawn, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantize. the group size")
 
@@ -22,7 +23,7 @@ def formats(model):
 @pytest.mark.parametrize(("family", "format"), [("gemma4", "affine4"), ("qwen3.5-moe", "q8_0")])
 @pytest.mark.exhaustive
 def test_a_quantized_model_computes_with_the_dequantized_weights(family, format):
-    dense = gw.from_config(f"tiny-{family}", dtype="float32")
+    dense = drawn(tiny(family))
     small = gw.quantize(dense, format)
     assert not formats(dense) and len(formats(small)) == len(list(matrices(dense)))
     for (_, ours), (_, packed) in zip(matrices(dense), matrices(small), strict=True):
@@ -48,7 +49,7 @@ def test_defaults():
 
 @pytest.mark.exhaustive
 def test_a_width_that_no_group_divides_stays_dense():
-    model = gw.from_config(gw.models.PRESETS["tiny-llama"] | {"intermediate_size": 40})
+    model = drawn(tiny("llama", intermediate_size=40))
     with pytest.warns(match=r"layers\.1\.ffn\.down\.weight \(width 40\) stays dense"):
         assert "layers.1.ffn.down.weight" not in formats(gw.quantize(model, "q8_0"))
 
@@ -56,7 +57,7 @@ def test_a_width_that_no_group_divides_stays_dense():
 @pytest.mark.parametrize("order", [list, reversed])
 def test_the_narrowest_glob_wins(order):
     plan = {"layers.*": "affine4", "*.down": ("affine6", 128), "layers.1.mixer.*": None}
-    chosen = formats(gw.quantize(gw.from_config("tiny-llama"), dict(order(plan.items()))))
+    chosen = formats(gw.quantize(drawn(tiny("llama")), dict(order(plan.items()))))
     assert chosen == {
         **{f"layers.0.mixer.{name}.weight": ("affine4", 64) for name in ("qkv", "out")},
         **{f"layers.{n}.ffn.gate_up.weight": ("affine4", 64) for n in (0, 1)},
@@ -65,22 +66,25 @@ def test_the_narrowest_glob_wins(order):
 
 
 def test_a_fused_projection_may_mix_formats():
-    model = gw.from_config("tiny-llama", dtype="float32")
-    q, k, v = jnp.split(model.layers[0].mixer.qkv.weight[...], [64, 96])
+    model = drawn(tiny("llama"))
+    q, k, v = jax.device_put(np.split(np.asarray(model.layers[0].mixer.qkv.weight[...]), [64, 96]))
     q, k = (gw.quantize(part, "affine4") for part in (q, k))
     Filling(model, "float32").put("layers.0.mixer.qkv.weight", (q, k, v))
     x = np.random.default_rng(0).standard_normal((3, 64), np.float32)
     joined = np.concatenate([q.dequantize(), k.dequantize(), v])
     assert_logits(model.layers[0].mixer.qkv(x), x @ joined.T)
-    assert formats(gw.quantize(model, "q8_0"))["layers.0.mixer.qkv.weight"] == ("q8_0", 32)
+    assert formats(gw.quantize(model, {"*.0.*.qkv": "q8_0"}))["layers.0.mixer.qkv.weight"] == (
+        "q8_0",
+        32,
+    )
 
 
 def test_errors_name_the_cause():
-    model = gw.from_config("tiny-llama")
+    model = drawn(tiny("llama"), "bfloat16")
     with pytest.raises(ValueError, match=r"'layer\.0\.\*' matches no matrix"):
         gw.quantize(model, {"layer.0.*": "q8_0"})
     with pytest.raises(ValueError, match="format='int4' must be one of"):
         gw.from_config("qwen3.5-35b-a3b", quantize="int4")
     model.head.weight[...] *= 1e9
     with pytest.raises(ValueError, match=r"head\.weight reaches"):
-        gw.quantize(model, "q8_0")
+        gw.quantize(model, {"head": "q8_0"})

@@ -56,6 +56,7 @@ def python(script, *arguments, **environment):
 
 
 @pytest.mark.parametrize("version", range(1, manifest.VERSION + 1))
+@pytest.mark.versions
 def test_every_format_version_still_opens(version):
     folder = FIXTURES / "saved" / f"version{version}"
     model, tokenizer = gw.load(folder)

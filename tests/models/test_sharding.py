@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import gatework as gw
-from gatework.generation.programs import programs_for
+from gatework.layers.weights import named_weights
 from tests.checkpoints import FIXTURES, assert_logits, expected, model_of
+from tests.models.conftest import drawn, tiny, watching_decode
 
 pytestmark = pytest.mark.filterwarnings("ignore:quantize. the group size")
 
@@ -25,6 +26,7 @@ FAMILIES = {
     "lfm2": ({"model": 2, "expert": 4}, "affine6", None),
     "lfm2-moe": ({"data": 2, "expert": 4}, "q8_0", None),
 }
+ONE_KIND_OF_LAYER = "llama", "qwen3", "granitemoe"
 
 
 def mesh_of(**axes):
@@ -36,12 +38,17 @@ def share(tree):
     return sum(x.addressable_shards[0].data.nbytes for x in leaves) / sum(x.nbytes for x in leaves)
 
 
-def exchanged(model, batch):
-    """The most values that one collective of the compiled decode step gives a device."""
-    weights, structure = jax.tree.flatten(model)
-    last = jax.device_put(np.zeros(batch, np.int32), jax.NamedSharding(model.mesh, jax.P()))
-    step = programs_for(structure).decode
-    text = step.lower(weights, model.init_cache(batch, 1024), last, None, 0).compile().as_text()
+def dequantized(model, config):
+    """The same values, in a model that shares the program of the dense one."""
+    plain = gw.from_config(config, dtype="float32")
+    for (_, ours), (_, theirs) in zip(named_weights(plain), named_weights(model), strict=True):
+        value = theirs.get_value()
+        ours.set_value(value.dequantize() if isinstance(value, gw.Quantized) else value)
+    return plain
+
+
+def exchanged(text):
+    """The most values that one collective of a compiled program gives a device."""
     results = re.findall(r"= (.*) (?:all-gather|all-to-all|all-reduce|collective-permute)\(", text)
     shapes = re.findall(r"\[([\d,]+)\]", " ".join(results))
     return max(math.prod(map(int, shape.split(","))) for shape in shapes)
@@ -55,11 +62,20 @@ def exchanged(model, batch):
         for weights in ("dense", "quantized")
     ],
 )
-def test_a_mesh_changes_no_result(family, weights):
+def test_a_mesh_changes_no_result(monkeypatch, family, weights):
     axes, format, _ = FAMILIES[family]
     settings = {"dtype": "float32", "quantize": format if weights == "quantized" else None}
-    whole = gw.from_config(f"tiny-{family}", **settings)
-    split = gw.from_config(f"tiny-{family}", **settings, mesh=mesh_of(**axes))
+    config = tiny(family, num_hidden_layers=1 if family in ONE_KIND_OF_LAYER else 2)
+    whole = dequantized(gw.from_config(config, **settings), config)
+    split = gw.from_config(config, **settings, mesh=mesh_of(**axes))
+    steps = []
+
+    def watch(decode, *arguments):
+        if not steps:
+            steps.append(decode.lower(*arguments).compile().as_text())
+        return decode(*arguments)
+
+    watching_decode(monkeypatch, split, watch)
     new = gw.generate_tokens(split, PROMPTS, max_new_tokens=6, eos=())
     rows = np.array([(p + n + [0] * 16)[:16] for p, n in zip(PROMPTS, new, strict=True)])
     logits = np.asarray(whole(rows))
@@ -70,7 +86,7 @@ def test_a_mesh_changes_no_result(family, weights):
     # Norms and routers are whole on every device, and weigh more in a tiny model.
     assert share(split) < axes.get("data", 1) / 8 + 0.04
     # Nothing larger than the batch's logits moves: no weight, and no cache.
-    assert exchanged(split, 2) <= 2 * 256
+    assert exchanged(steps[0]) <= 2 * 256
 
 
 @pytest.mark.exhaustive
@@ -89,7 +105,7 @@ def test_odd_sizes_load_into_shards_under_the_callers_mesh():
 
 @pytest.mark.exhaustive
 def test_a_sharded_model_is_quantized_and_moved():
-    whole = gw.from_config("tiny-granitemoe")
+    whole = drawn(tiny("granitemoe"), "bfloat16")
     split = gw.quantize(gw.replace(whole, mesh=mesh_of(model=8)), "affine4")
     moved = gw.replace(split, mesh=mesh_of(data=4, expert=2))
     assert share(split) < 0.17 and 0.5 < share(moved) < 0.53

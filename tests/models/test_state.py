@@ -128,7 +128,8 @@ def test_the_backend_is_one_setting():
         model(TOKENS)
 
 
-@pytest.mark.parametrize("name", quick_for(NAMES, "llama"))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", NAMES)
 def test_a_model_runs_without_jit(name):
     model, (tokens, logits) = model_of(name), expected(name)
     with jax.disable_jit():

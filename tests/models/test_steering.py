@@ -13,7 +13,7 @@ import gatework as gw
 from gatework.generation import programs, rules, steering
 from gatework.generation.options import Settings
 from tests.checkpoints import NAMES, model_of
-from tests.models.conftest import BOS, EOS, configured, counting_compiles, watching_decode
+from tests.models.conftest import BOS, EOS, configured, counting_compiles, drawn, watching_decode
 
 PROMPTS = [[5, 17, 5, 9], [30]]
 
@@ -168,7 +168,7 @@ def test_the_sampler_draws_from_steered_logits_with_the_same_keys(model):
 @pytest.mark.parametrize("preset", ["tiny-qwen3.5-moe", "tiny-gemma4"])
 def test_a_finished_row_may_run_past_the_context(preset):
     entries = gw.models.PRESETS[preset] | {"max_position_embeddings": 16}
-    model, prompts = gw.from_config(entries, dtype="float32"), [[7] * 14, [8]]
+    model, prompts = drawn(entries), [[7] * 14, [8]]
     rows = gw.generate_tokens(model, prompts, max_new_tokens=[2, 15], eos=())
     assert rows[0] == gw.generate_tokens(model, prompts[:1], eos=())[0]
     assert rows[1] == gw.generate_tokens(model, prompts[1:], eos=())[0]

@@ -6,6 +6,7 @@ import pytest
 import gatework as gw
 from tests.checkpoints import assert_logits, expected, model_of
 from tests.conftest import kernels_runnable
+from tests.models.conftest import tiny
 
 pytestmark = pytest.mark.exhaustive
 
@@ -23,7 +24,9 @@ def test_prefill_and_decode_match_transformers(name):
 
 
 def test_a_quantized_model_samples_the_tokens_of_plain_jax():
-    plain = gw.from_config("tiny-granitemoe", dtype="float32", quantize="affine4", backend="xla")
+    plain = gw.from_config(
+        tiny("granitemoe", num_hidden_layers=1), dtype="float32", quantize="affine4", backend="xla"
+    )
     model = gw.replace(plain, backend="tpu")
     assert {call.backend for call in gw.explain(model, np.zeros((1, 2), int))} == {"tpu"}
     settings = {"max_new_tokens": 3, "temperature": 0.8, "top_p": 0.9, "seed": 0, "eos": ()}

@@ -8,6 +8,7 @@ from examples import lora
 from gatework.formats.sizes import bytes_of
 from gatework.layers.weights import named_weights
 from tests.checkpoints import expected, model_of
+from tests.models.conftest import drawn, tiny
 from tests.models.test_sharding import mesh_of
 from tests.references import worst_error
 
@@ -38,7 +39,7 @@ def test_gradients_match_transformers(settings):
 
 @pytest.mark.exhaustive
 def test_remat_keeps_one_array_for_each_layer():
-    model, tokens = gw.from_config("tiny-qwen3.5-moe"), np.zeros((1, 2048), np.int32)
+    model, tokens = drawn(tiny("qwen3.5-moe"), "bfloat16"), np.zeros((1, 2048), np.int32)
 
     def kept_bytes(model):
         pullback = jax.eval_shape(lambda m: jax.vjp(lambda m: loss(m, tokens), m)[1], model)

@@ -9,7 +9,7 @@ from gatework.ops.attention import PAGE, attention
 from gatework.ops.backends import HOPPER
 from gatework.ops.explain import explain
 from tests import references
-from tests.conftest import further, kernels_runnable, on_hopper
+from tests.conftest import further, in_all_versions, kernels_runnable, on_hopper
 
 
 @pytest.fixture(params=["auto", "tpu"])
@@ -27,7 +27,7 @@ def backend(request):
         pytest.param(301, 301, None, 40, marks=pytest.mark.exhaustive),
         further(1, 300, [0, 257], None),
         pytest.param(37, 300, [0, 263], None, marks=pytest.mark.exhaustive),
-        (37, 77, [3, 40], 40),
+        in_all_versions(37, 77, [3, 40], 40),
     ],
 )
 def test_matches_float64(backend, dtype, bar, length, keys, offsets, window):
@@ -81,7 +81,7 @@ def hopper_only(*values):
 @pytest.mark.parametrize(
     ("length", "heads", "keys", "offsets", "window", "dtype"),
     [
-        (3, (3, 1, 64), 136, [5, 130], 70, "bfloat16"),
+        in_all_versions(3, (3, 1, 64), 136, [5, 130], 70, "bfloat16"),
         pytest.param(1, (2, 2, 64), 330, [329, 64], None, "float16", marks=pytest.mark.exhaustive),
         hopper_only(1, (16, 4, 256), 4096, [0, 63, 64, 1000, 4095], None, "bfloat16"),
         hopper_only(1, (16, 4, 256), 1024, list(range(3, 1024, 15)), None, "bfloat16"),

@@ -8,9 +8,10 @@ from jax.sharding import PartitionSpec
 
 from gatework import graphs, ops
 from gatework.formats.schemes import quantize_array, scheme
+from gatework.ops.attention import attention
 from gatework.ops.explain import explain
 from tests import references
-from tests.conftest import ON_HOPPER, ON_TPU, kernels_runnable
+from tests.conftest import ON_HOPPER, ON_TPU, in_all_versions, kernels_runnable
 from tests.ops import combination
 
 
@@ -39,23 +40,29 @@ EXPERTS = [
 @pytest.mark.parametrize(
     ("op", "arrays", "options"),
     [
-        (ops.route, [spec(8192, 256)], {"k": 8, "score": "sigmoid", "bias": np.zeros(256)}),
+        in_all_versions(
+            ops.route, [spec(8192, 256)], {"k": 8, "score": "sigmoid", "bias": np.zeros(256)}
+        ),
         combination(
             ops.route, [spec(1, 33, dtype="bfloat16")], {"k": 3, "expert_scale": np.ones(33)}
         ),
         combination(ops.sample, [spec(64, 248320)], {"uniform": 0.5, "top_k": 50, "top_p": 0.9}),
         combination(ops.sample, [spec(1, 49155, dtype="bfloat16")], {"uniform": 0.5}),
-        (ops.sample_sorted, [spec(3, 50), spec(3, 50, dtype="int32"), spec(3)], {"top_p": 0.9}),
-        (ops.gated_delta, delta(1, 8192), {}),
+        in_all_versions(
+            ops.sample_sorted, [spec(3, 50), spec(3, 50, dtype="int32"), spec(3)], {"top_p": 0.9}
+        ),
+        in_all_versions(ops.gated_delta, delta(1, 8192), {}),
         combination(ops.gated_delta, delta(4, 4096), {}),
         combination(ops.gated_delta, delta(2, 99, dtype="float32", key_size=21), {}),
         combination(ops.gated_delta_chunks, delta(1, 100, dtype="float16", key_size=24), {}),
         combination(ops.gated_delta_chunks, delta(1, 100), {"chunk_size": 16}),
-        (ops.gated_delta_step, [*delta(64), spec(64, 32, 128, 128)], {}),
-        (ops.linear, [spec(1, 4096, dtype="bfloat16"), packed("q8_0", 12288, 4096)], {}),
+        in_all_versions(ops.gated_delta_step, [*delta(64), spec(64, 32, 128, 128)], {}),
+        in_all_versions(
+            ops.linear, [spec(1, 4096, dtype="bfloat16"), packed("q8_0", 12288, 4096)], {}
+        ),
         combination(ops.linear, [spec(1, 2048, dtype="bfloat16"), packed("q8_0", 1, 2048)], {}),
         combination(ops.linear, [spec(3, 192), packed("affine4", 77, 192)], {}),
-        (ops.experts, EXPERTS, {"activation": graphs.swiglu}),
+        in_all_versions(ops.experts, EXPERTS, {"activation": graphs.swiglu}),
     ],
 )
 def test_kernels_lower_for_cuda(op, arrays, options):
@@ -63,6 +70,35 @@ def test_kernels_lower_for_cuda(op, arrays, options):
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+QUERIES, KEYS = (spec(1, length, 4, 128, dtype="bfloat16") for length in (1, 4096))
+
+
+@pytest.mark.versions
+@pytest.mark.exhaustive
+def test_attention_lowers_for_cuda():
+    arrays = QUERIES, KEYS, KEYS, spec(1, dtype="int32")
+    test_kernels_lower_for_cuda(attention, arrays, {"scale": 0.1})
+
+
+@pytest.mark.versions
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("op", "arrays", "options"),
+    [
+        (ops.route, [spec(8, 256)], {"k": 8}),
+        (ops.sample, [spec(1, 4096)], {"uniform": 0.5, "top_p": 0.9}),
+        (ops.gated_delta, delta(1, 128), {}),
+        (ops.gated_delta_step, [*delta(1), spec(1, 32, 128, 128)], {}),
+        (ops.experts, EXPERTS, {"activation": graphs.swiglu}),
+        (attention, [QUERIES, KEYS, KEYS, spec(1, dtype="int32")], {"scale": 0.1}),
+    ],
+)
+def test_kernels_lower_for_a_tpu(op, arrays, options):
+    traced = jax.jit(functools.partial(op, backend="tpu", **options)).trace(*arrays)
+    assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+@pytest.mark.versions
 def test_the_gradient_of_the_delta_rule_lowers_to_its_own_kernel():
     def pulled_back(*arrays, backend):
         results, pullback = jax.vjp(functools.partial(ops.gated_delta, backend=backend), *arrays)
@@ -135,6 +171,7 @@ def test_ops_under_shard_map(backend):
 
 
 @pytest.mark.skipif(ON_HOPPER, reason="the interpreter finds races")
+@pytest.mark.versions
 def test_the_suite_notices_a_race():
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -149,6 +186,7 @@ def test_the_suite_notices_a_race():
 
 
 @pytest.mark.skipif(ON_TPU, reason="the interpreter finds races")
+@pytest.mark.versions
 def test_the_suite_notices_a_race_between_tpu_cores():
     from jax.experimental import pallas as pl
 

@@ -115,19 +115,27 @@ def unit(v, g, beta, dtype):
 
 @pytest.mark.parametrize("dtype", [further("float32"), combination("bfloat16")])
 def test_strong_decay_and_identical_keys(backend, dtype):
+    options = {"mask": np.ones((1, 64), bool), "scale": 1}  # the next test has the same programs
     for g in -30, -np.inf:
-        out, _ = assert_matches(backend, unit(np.ones(64), g, 0.5, dtype), scale=1)
+        out, _ = assert_matches(backend, unit(np.ones(64), g, 0.5, dtype), **options)
         assert f64(out)[0, :, 0, 0].tolist() == [0.5] * 64
     # Each token erases the last, so g's gradient is 0: a difference of terms as large as v.
     arrays = unit(np.arange(64), 0, 1, dtype)
-    out, _ = assert_matches(backend, arrays, floor=64, scale=1)
+    out, _ = assert_matches(backend, arrays, floor=64, **options)
     assert f64(out)[0, :, 0, 0].tolist() == list(range(64))
 
 
-@pytest.mark.parametrize("dtype", [further("float32"), combination("bfloat16")])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        further("float32"),
+        pytest.param("bfloat16", marks=[pytest.mark.exhaustive, pytest.mark.versions]),
+    ],
+)
 def test_padding_does_not_decay_the_state(backend, dtype):
-    arrays = unit([1, 9, 1], [0, -5, 0], 0.5, dtype)
-    _, state = assert_matches(backend, arrays, mask=np.array([[1, 0, 1]], bool), scale=1)
+    real = np.isin(np.arange(64), [0, 2])
+    arrays = unit(np.where(real, 1, 9), np.where(real, 0, -5), 0.5, dtype)
+    _, state = assert_matches(backend, arrays, mask=real[None], scale=1)
     assert state[0, 0, 0, 0] == 0.75
 
 

@@ -137,6 +137,7 @@ def test_explain_works_with_jit_disabled():
         assert [call.op for call in explain(ops.route, np.zeros(3), 1)] == ["route"]
 
 
+@pytest.mark.versions
 def test_an_op_runs_with_jit_disabled(backend):
     with jax.disable_jit():
         assert ops.route(np.float32([1, 3, 2]), 1, backend=backend).indices.tolist() == [1]

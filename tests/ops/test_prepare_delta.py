@@ -8,7 +8,7 @@ import pytest
 from gatework.ops.explain import explain
 from gatework.ops.prepare_delta import prepare_delta
 from tests import references
-from tests.conftest import further, kernels_runnable
+from tests.conftest import further, in_all_versions, kernels_runnable
 from tests.references import convolved_token, delta_layer_inputs, f64
 
 
@@ -26,7 +26,7 @@ def flat(backend, keys, *arrays):
 @pytest.mark.parametrize(
     ("dtype", "batch", "key_heads", "heads", "size", "width"),
     [
-        ("float32", 2, 2, 8, 32, 4),
+        in_all_versions("float32", 2, 2, 8, 32, 4),
         further("bfloat16", 1, 16, 32, 128, 4),
         further("float16", 3, 4, 12, 64, 2),
         further("bfloat16", 1, 2, 4, 256, 5),
@@ -94,6 +94,7 @@ def test_many_tokens_with_padding_are_one_token_after_another():
     assert not inputs.g[1, 1:].any() and not inputs.beta[1, 1:].any()
 
 
+@pytest.mark.versions
 def test_the_kernel_lowers_in_64_bit_mode():
     with jax.enable_x64():
         call = jax.jit(functools.partial(flat, "gpu", (16, 128)))

@@ -12,7 +12,7 @@ from gatework.formats.schemes import quantize_array, scheme
 from gatework.ops.experts import run_experts
 from gatework.pallas_kernels.gpu.hardware import interpreting
 from tests import references
-from tests.conftest import further, on_hopper
+from tests.conftest import further, in_all_versions, on_hopper
 from tests.ops import combination
 from tests.references import assert_close, f64
 
@@ -53,11 +53,11 @@ def quantized(weight, format, group_size=None):
 @pytest.mark.parametrize(
     ("format", "group", "dtype", "batch"),
     [
-        ("q8_0", 32, "bfloat16", (1,)),
+        in_all_versions("q8_0", 32, "bfloat16", (1,)),
         combination("q8_0", 32, "float32", (2, 9)),
         further("affine8", 64, "float16", (3,)),
         combination("affine8", 128, "float32", ()),
-        ("affine4", 64, "bfloat16", (70,)),
+        in_all_versions("affine4", 64, "bfloat16", (70,)),
         combination("affine4", 32, "float32", (1, 1)),
     ],
 )
@@ -219,7 +219,7 @@ def expert_inputs(tokens, count, dtype="float32", k=2, width=24, inner=10):
         further((), 8, "float32"),
         combination((2,), 16, "bfloat16"),
         combination((3, 37), 7, "float32"),
-        ((5,), 16, "bfloat16"),
+        in_all_versions((5,), 16, "bfloat16"),
         combination((40,), 64, "float16"),
         combination((700,), 3, "bfloat16"),
     ],

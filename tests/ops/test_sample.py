@@ -81,6 +81,7 @@ def test_ties_are_in_order_of_position_across_a_large_vocabulary(backend):
     assert tokens.tolist() == [69000, *ties[:3]]
 
 
+@pytest.mark.versions
 def test_the_last_draw_stays_inside_each_cut(backend):
     logits = np.tile(np.float32([-1e30, 2, 1e-9, 0, -3, -inf]), (4, 1))
     cuts = {"top_p": np.float32([1, 0.8, 1, 1]), "min_p": np.float32([0, 0, 0.1, 1])}
