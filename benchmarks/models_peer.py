@@ -56,8 +56,8 @@ def ragged(model, vocabulary, batch=64):
     longest = max(map(len, prompts))
     ids = np.array([np.pad(row + 1, (longest - len(row), 0)) for row in prompts])
     generate = wall.by_transformers(model, attention_mask=torch.tensor(ids > 0).long().cuda())
-    generate(ids := np.maximum(ids - 1, 0), 2)
-    seconds = wall.seconds(generate, ids, int(answers.max()))
+    generate(ids := np.maximum(ids - 1, 0), steps := int(answers.max()))  # each length is planned
+    seconds = wall.seconds(generate, ids, steps)
     tokens = sum(map(len, prompts))
     print(f"{batch} ragged prompts of {tokens} tokens, and {answers.sum()} new", end="")
     print(f": {seconds:.1f} s, {answers.sum() / seconds:.0f} new tokens/s")
