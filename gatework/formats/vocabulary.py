@@ -6,7 +6,7 @@ from typing import Any
 from jaxtyping import Array
 
 from gatework.formats.blocks import BLOCK_FORMATS
-from gatework.formats.elements import element_of, needs_scale
+from gatework.formats.elements import Floats, Values, element_of, needs_scale
 from gatework.formats.floats import FloatLike, plain
 from gatework.formats.functions import Function
 from gatework.formats.packed import FORMATS
@@ -37,6 +37,13 @@ def frozen(format: FormatLike) -> FormatLike:
     """The same format, checked, in a form that cannot change and that jit can take as static."""
     target = number_format(format)
     return target if isinstance(target, Function) else plain(format)
+
+
+def ignores_order(format: FormatLike) -> bool:
+    """Whether a row's values round to nearest alike, in whatever order they lie."""
+    if isinstance(format, Scaled):
+        return format.block in ("row", "tensor")
+    return isinstance(number_format(format), Floats | Values)
 
 
 def name_of(format: object) -> str:

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, DTypeLike, Float
 
 from gatework import graphs
+from gatework.formats.vocabulary import ignores_order
 from gatework.layers.kv_cache import HEADS, KVCache, Ring, Visible
 from gatework.layers.linear import Linear
 from gatework.layers.mesh import Split
@@ -123,6 +124,13 @@ class Attention(nnx.Module):
         mapped = split.map(weigh, (HEADS, HEADS, "batch", "batch"), (_BY_HEAD, "batch"))
         pattern, mask = mapped(q, seen.keys, seen.offsets, seen.pages)
         if (format := run.precision.format_at(_PATTERN)) is not None:
+            in_ring = run.offsets is not None and self.window and mask.shape[-1] >= self.window
+            if in_ring and (run.precision.seed is not None or not ignores_order(format)):
+                raise ValueError(
+                    "Precision: a sliding window's cache holds its keys in no fixed order, so its "
+                    "pattern takes no seed, groups or function. Use a float format, a table or "
+                    "Scaled(..., 'row') there, or call the model with no cache."
+                )
             # One more hidden key, so that a row's range holds 0 whether or not a token follows.
             by_token = jnp.pad(pattern.swapaxes(1, 2), [(0, 0)] * 3 + [(0, 1)])
             pattern = run.rounded(_PATTERN, by_token, format, "spread")[..., :-1].swapaxes(1, 2)

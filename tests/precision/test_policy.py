@@ -254,6 +254,14 @@ def test_a_policy_is_saved_with_its_model_but_a_function_is_refused(tmp_path):
         gw.save(tmp_path, gw.replace(model, precision=gw.Precision(sites={"embed": centred})))
 
 
+@pytest.mark.parametrize(("format", "seed"), [("mxfp8", None), ("bfloat16", 0)])
+def test_a_ring_refuses_to_round_its_pattern_by_the_order_of_its_slots(format, seed):
+    policy = gw.Precision(sites={"layers.0.*.pattern": format}, seed=seed)
+    model = gw.replace(model_of("gemma4"), precision=policy)
+    with pytest.raises(ValueError, match="no fixed order"):
+        jax.eval_shape(lambda: model.extend([[1]], model.init_cache(1, 8)))
+
+
 def test_a_function_in_a_policy_is_never_stale(monkeypatch):
     def to_step(x):
         return jnp.round(x / step) * step
