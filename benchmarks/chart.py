@@ -13,7 +13,7 @@ def main():
     rows = re.findall(ROW, (DOCS / "benchmarks.md").read_text("utf-8"), re.MULTILINE)
     rows = [(work.replace("`", ""), *rest) for work, *rest in rows if "12288 →" not in work]
     ratios = [float(ratio) for _, ratio, _ in rows]
-    figure = Figure(figsize=(8, 5.4), layout="constrained")
+    figure = Figure(figsize=(8, 6.4), layout="constrained")
     panel = figure.subplots()
     colours = ["C0" if ratio >= 1 else "C3" for ratio in ratios]
     bars = panel.barh([work for work, _, _ in rows], ratios, color=colours)
