@@ -9,6 +9,8 @@ import jax
 from gatework.formats.sizes import bytes_of
 from gatework.generation.programs import Bound
 from gatework.layers.mesh import Split
+from gatework.layers.patching import Patches
+from gatework.layers.sites import changes_states
 from gatework.models.room import free_bytes
 from gatework.ops.attention import PAGE
 from gatework.ops.backends import default_device
@@ -51,18 +53,21 @@ def sizes_for(
     lengths: Sequence[int],
     needs: Sequence[int],
     batch_size: int | None,
-    plain: bool,
+    patches: Patches | None,
 ) -> Sizes:
     """
     Args:
         lengths: of each prompt.
         needs: the most tokens that each sample may come to.
-        plain: rules out pages and packing, whose layouts a patch should not see.
+        patches: rule out pages and packing, whose layouts a patch should not see.
     """
     model, needs = bound.model, sorted(needs, reverse=True)
     cache = bound.row_shapes(capacity := capacity_for(1, needs[0], model.context))
     growing = bytes_of([layer for layer in cache.layers if layer and layer.holds_all])
     for_token, for_row = growing / capacity, bytes_of(cache) - growing
+    plain, patched = patches is not None, patches.sites if patches else ()
+    # In a group, where a prompt's pieces end depends on the other prompts.
+    alone = len(lengths) == 1 or changes_states(model, patched)
     pages = growing and not plain and model.backend != "tpu"  # whose kernel reads whole rows
 
     def with_rows(rows: int) -> Sizes:
@@ -70,7 +75,8 @@ def sizes_for(
         axes = Split(model.mesh, batch=rows).axes["batch"]
         shards = math.prod(model.mesh.shape[axis] for axis in axes) if model.mesh else 1
         pool = _pool(needs, rows, capacity, shards) if pages else None
-        return Sizes(rows, capacity, pool, shards, _group(lengths, rows, model.context, plain))
+        group = None if alone else _group(lengths, rows, model.context, plain)
+        return Sizes(rows, capacity, pool, shards, group)
 
     def cache_bytes(sizes: Sizes) -> float:
         rows, tokens = sizes.rows, sizes.pool * PAGE if sizes.pool else sizes.rows * sizes.capacity

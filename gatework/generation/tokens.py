@@ -99,8 +99,7 @@ class Decoding:
         lengths = np.array([len(prompt) for prompt in request.prompts])
         needs = (lengths.repeat(request.n) + limits)[limits > 0].tolist()
         lengths = lengths[limits[:: request.n] > 0]
-        plain = patches is not None
-        sizes = sizes_for(request.op, bound, lengths.tolist(), needs, request.batch_size, plain)
+        sizes = sizes_for(request.op, bound, lengths.tolist(), needs, request.batch_size, patches)
         cache, is_turn = request.cache, len(request.prompts) == 1
         shelf = None if cache is None else Shelf(cache, structure, weights, is_turn)
         yield from scheduler.run(bound, request, sizes, shelf, self.finished)

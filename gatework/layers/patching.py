@@ -60,6 +60,10 @@ class Patches:
     op: str = dataclasses.field(metadata=_STATIC)
     callers_mesh: AbstractMesh | None = dataclasses.field(metadata=_STATIC)
 
+    @functools.cached_property
+    def sites(self) -> set[str]:
+        return {site for patch in self.entries for site in patch.sites}
+
 
 def checked_patch(op: str, model: "Decoder", patch: PatchLike | None) -> Patches | None:
     """A pytree whose leaves are the patch's arrays and numbers. The rest is its structure."""
@@ -119,8 +123,7 @@ class Tap:
     values: dict[str, Any] = dataclasses.field(default_factory=collections.OrderedDict)
 
     def wants(self, site: str) -> bool:
-        entries = self.patches.entries if self.patches else ()
-        return site in self.kept or any(site in patch.sites for patch in entries)
+        return site in self.kept or (self.patches is not None and site in self.patches.sites)
 
     def __call__(self, site: str, value: Any, token_axes: tuple[int, ...]) -> Any:
         value = self.packing.unpack(value, token_axes)

@@ -1,7 +1,7 @@
 """The names of a model's sites. A module lists its own in `sites`, in the order of the pass."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax
@@ -48,6 +48,13 @@ def policy_in_layer(policy: Precision, index: int, layer: Any) -> Precision:
         return policy
     sites = layer_sites(layer)
     return within(policy, f"layers.{index}.", sites, weights_behind(sites))
+
+
+def changes_states(model: Any, patched: Collection[str]) -> bool:
+    """Whether the policy or a patch acts on a state, so that it matters where a call ends."""
+    policy, states = model.precision, (s for s in site_names(model) if s.endswith(".state"))
+    rounded = policy.state != "float32"
+    return any(rounded or site in patched or policy.format_at(site) is not None for site in states)
 
 
 def matching(op: str, model: Any, glob: str) -> tuple[str, ...]:

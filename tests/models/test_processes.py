@@ -15,6 +15,20 @@ from gatework.generation import sizing
 from tests.checkpoints import FIXTURES, model_of
 from tests.models.test_scheduler import LIMITS, SMALL_SHAPES, uneven
 
+START = f"""
+import sys, jax
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_disable_most_optimizations", True)
+address = "127.0.0.1:" + sys.argv[1]
+jax.distributed.initialize(
+    address, 2, int(sys.argv[2]), coordinator_bind_address=address,
+    cluster_detection_method="deactivate",
+)
+from {__name__} import host
+host()
+"""
+
 
 def answers(model, seed):
     """Through pages, packed prefill, refilled rows and a prompt cache."""
@@ -25,14 +39,7 @@ def answers(model, seed):
     return [r.tokens for r in results], np.concatenate([r.logprobs for r in results]).tolist()
 
 
-def host(port, rank):
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_disable_most_optimizations", True)
-    jax.config.update("jax_enable_compilation_cache", False)
-    address = f"127.0.0.1:{port}"
-    options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
-    jax.distributed.initialize(address, 2, int(rank), **options)
+def host():
     vars(sizing).update(SMALL_SHAPES)
     model, _ = gw.load(FIXTURES / "granitemoe", mesh=jax.make_mesh((2, 2), ("model", "data")))
     print(json.dumps([answers(model, 0), answers(model, None)]))
@@ -43,7 +50,7 @@ def test_two_processes_generate_the_tokens_of_one(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = str(spare.getsockname()[1])
     options = {"stdout": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[2]}
-    hosts = [subprocess.Popen([sys.executable, "-m", __name__, port, n], **options) for n in "01"]
+    hosts = [subprocess.Popen([sys.executable, "-c", START, port, n], **options) for n in "01"]
     try:
         first, second = (json.loads(h.communicate(timeout=400)[0].splitlines()[-1]) for h in hosts)
     finally:
@@ -55,7 +62,3 @@ def test_two_processes_generate_the_tokens_of_one(monkeypatch):
     assert first[0][0] == tokens
     np.testing.assert_allclose(first[0][1], logprobs, atol=1e-4)
     assert first == second  # with no seed given, the hosts still agree
-
-
-if __name__ == "__main__":
-    host(*sys.argv[1:])

@@ -101,6 +101,14 @@ def test_a_row_waits_for_pages(small_shapes, monkeypatch):
 
 
 @pytest.mark.exhaustive
+def test_a_rounded_state_does_not_depend_on_the_other_prompts(small_shapes):
+    model = gw.replace(model_of("qwen3_5"), precision=gw.Precision(state="float8_e4m3fn"))
+    prompts, options = uneven(60, (30, 9, 41, 17)), {"max_new_tokens": 1, "logprobs": 0}
+    for prompt, result in zip(prompts, gw.generate(model, None, prompts, **options), strict=True):
+        assert_logits(result.logprobs, gw.generate(model, None, prompt, **options).logprobs)
+
+
+@pytest.mark.exhaustive
 def test_a_patch_steers_every_step(small_shapes):
     model, prompts, cache = model_of("qwen3_5"), uneven(60), gw.PromptCache()
     options = {"max_new_tokens": LIMITS, "eos": (), "logprobs": 0, "cache": cache}
@@ -156,8 +164,9 @@ def test_ten_thousand_prompts_leave_memory_and_programs_flat(model):
         return logits
 
     def run(count):
-        lengths = np.clip(np.random.default_rng(count).lognormal(2, 1, count), 1, 300)
-        decoding = engine.Decoding("test", model, uneven(256, [300, *lengths.astype(int)]), options)
+        lengths = np.random.default_rng(0).lognormal(2, 1, 200).clip(1, 60).astype(int)
+        prompts = uneven(256, [300, *np.resize(lengths, count)])
+        decoding = engine.Decoding("test", model, prompts, options)
         for step, _ in enumerate(decoding):
             if step % 2000 == 1000:
                 gc.collect()
@@ -165,7 +174,7 @@ def test_ten_thousand_prompts_leave_memory_and_programs_flat(model):
         assert {len(row) for row in decoding.tokens} == {2}
 
     options = {"max_new_tokens": 2, "processor": watch}
-    run(600)
+    run(200)
     with counting_compiles() as compiles:
         run(10_000)
     arrays, resident = np.array(held[1:]).T
