@@ -100,7 +100,7 @@ def _call_back_with_numpy(patch):
 
 
 @contextlib.contextmanager
-def kernels_runnable(backend="gpu"):
+def kernels_runnable(backend="gpu", tpu_cores=2):
     """Kernels run on their device if it is here. Otherwise they are interpreted: none may race."""
     if not INTERPRETED[backend]:
         yield
@@ -117,7 +117,7 @@ def kernels_runnable(backend="gpu"):
 
         interpreter.reset_tpu_interpret_mode_state()
         # Two cores split a grid's parallel axes, as on a v5p. One would have nothing to race with.
-        parameters = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2)
+        parameters = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=tpu_cores)
         mode = pltpu.force_tpu_interpret_mode(parameters)
 
     # An interpreter keeps the verdict of its latest kernel alone, so collect each one.

@@ -15,7 +15,8 @@ from tests.conftest import further, in_all_versions, kernels_runnable, on_hopper
 @pytest.fixture(params=["auto", "tpu"])
 def backend(request):
     """cuDNN has no interpreter. On a Hopper GPU, "auto" takes it for the bfloat16 cases."""
-    with kernels_runnable(request.param):
+    # An older splash kernel keeps its scratch in outputs, which each core writes and none reads.
+    with kernels_runnable(request.param, tpu_cores=2 if jax.__version_info__ >= (0, 12, 1) else 1):
         yield request.param
 
 
