@@ -211,3 +211,11 @@ def test_a_request_that_cannot_fit_is_refused_with_the_size_that_would(model, mo
 def test_errors_name_the_cause(model, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         gw.generate_tokens(model, [[1]], **options)
+
+
+@pytest.mark.exhaustive
+def test_a_released_seed_keeps_its_tokens():
+    """The expected rows came from fdea64b, which ran the prompts as one padded batch."""
+    prompts, options = uneven(60, (1, 5, 40)), {"max_new_tokens": 5, "temperature": 1.5, "seed": 3}
+    rows = gw.generate_tokens(model_of("lfm2"), prompts, batch_size=2, **options)
+    assert rows == [[55, 18, 8, 48, 9], [1, 14, 10, 59, 18], [55, 49, 47, 41, 29]]
