@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from gatework.checkpoints.files import check_present, damaged, read_json, warn
+from gatework.models.registry import FAMILIES
 
 _WHOLE, _SETTINGS, _CONFIG = "tokenizer.json", "tokenizer_config.json", "config.json"
 _SENTENCEPIECE, _IDS, _MERGES = "tokenizer.model", "vocab.json", "merges.txt"
@@ -131,9 +132,9 @@ def _settle_ends(
         unnamed = role not in settings and getattr(tokenizer, role) is None
         if unnamed and isinstance(token, int) and token in tokenizer.added_tokens_decoder:
             setattr(tokenizer, role, tokenizer.convert_ids_to_tokens(token))
-    # Gemma does not work without BOS, yet the tokenizers of its chat models add none.
     kind = str(config.get("model_type") or settings.get("tokenizer_class")).lower()
-    if kind.startswith("gemma") and tokenizer.bos_token_id not in tokenizer.encode(""):
+    needs_bos = any(kind.startswith(family.bos_for) for family in FAMILIES)
+    if needs_bos and tokenizer.bos_token_id not in tokenizer.encode(""):
         tokenizer.add_bos_token = True
     for role in "bos", "eos":
         token, key = getattr(tokenizer, f"{role}_token_id"), f"add_{role}_token"

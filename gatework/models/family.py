@@ -59,6 +59,7 @@ class Family:
         spellings: the current name for each older name of an entry.
         per_layer: the entries that `per_layer_config` may change. `Config.for_layer` applies them.
         summed_norms: whether safetensors of these shapes hold 1 + w for a norm that scales by that.
+        bos_for: a tokenizer must add BOS if its `model_type`, or else its class, starts so.
     """
 
     defaults: Mapping[str, Mapping[str, Any]]
@@ -70,3 +71,4 @@ class Family:
     spellings: Mapping[str, str] = dataclasses.field(default_factory=dict)
     per_layer: Collection[str] = ()
     summed_norms: Callable[[Shapes], bool] = lambda shapes: False
+    bos_for: tuple[str, ...] = ()

@@ -1,6 +1,7 @@
 """However prompts are scheduled, each gets the tokens that the forward pass gives it alone."""
 
 import gc
+import json
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ import gatework as gw
 from gatework.generation import programs, sizing
 from gatework.generation import tokens as engine
 from gatework.ops import attention, backends
-from tests.checkpoints import assert_logits, model_of, quick_for
+from tests.checkpoints import FIXTURES, assert_logits, model_of, quick_for
 from tests.models.conftest import counting_compiles, drawn
 from tests.models.test_families import MODELS
 from tests.models.test_sharding import mesh_of
@@ -219,3 +220,12 @@ def test_a_released_seed_keeps_its_tokens():
     prompts, options = uneven(60, (1, 5, 40)), {"max_new_tokens": 5, "temperature": 1.5, "seed": 3}
     rows = gw.generate_tokens(model_of("lfm2"), prompts, batch_size=2, **options)
     assert rows == [[55, 18, 8, 48, 9], [1, 14, 10, 59, 18], [55, 49, 47, 41, 29]]
+
+
+@pytest.mark.exhaustive
+def test_penalties_and_bans_give_the_tokens_of_transformers():
+    stored = json.loads((FIXTURES / "steered.json").read_text())
+    for case in stored["cases"]:
+        options = case["options"] | {"max_new_tokens": stored["max_new_tokens"]}
+        options["eos"] = options.pop("eos_token_id") or ()
+        assert gw.generate_tokens(model_of("llama"), stored["prompts"], **options) == case["tokens"]

@@ -387,4 +387,5 @@ FAMILY = Family(
     presets=PRESETS,
     gguf=Gguf({"gemma4": "gemma4"}, _from_gguf, _GGUF_TENSORS, unused=_unused_in_gguf),
     per_layer=("head_dim", "num_key_value_heads"),
+    bos_for=("gemma",),  # it does not work without, yet the tokenizers of its chat models add none
 )
