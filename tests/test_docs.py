@@ -1,9 +1,13 @@
 """Each page's examples run, in order, and its links lead somewhere."""
 
+import functools
 import re
 from pathlib import Path
 
 import pytest
+from flax import nnx
+
+import gatework as gw
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -11,6 +15,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def with_two_layers(load, source):
+    model, tokenizer = load(source)
+    model.layers = nnx.List(list(model.layers)[:2])
+    return model, tokenizer
 
 
 def with_its_mark(page):
@@ -23,6 +33,8 @@ def with_its_mark(page):
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if page.name == "generation.md":  # a dozen programs, each slow to compile at full depth
+        monkeypatch.setattr(gw, "load", functools.partial(with_two_layers, gw.load))
     exec(compile("\n".join(examples(page)), page.name, "exec"), {})
 
 

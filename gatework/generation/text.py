@@ -206,10 +206,8 @@ def stream(
 def _stop_strings(op: str, model: Decoder, stop: Any, tokenizer: Any) -> list[str]:
     name = "stop"
     if stop is None:
-        name, stop = (
-            f"{defaults.FILE}: stop_strings",
-            defaults.stored(model).get("stop_strings", ()),
-        )
+        name = f"{defaults.FILE}: stop_strings"
+        stop = defaults.stored(model).get("stop_strings", ())
     stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
     if not all(isinstance(text, str) and text for text in stops):
         raise ValueError(f"{op}: {name}={stop!r} must hold strings that are not empty.")

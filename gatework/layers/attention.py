@@ -88,10 +88,8 @@ class Attention(nnx.Module):
         self, x: Float[Array, "B T hidden"], cache: KeysAndValues, run: Run
     ) -> tuple[Float[Array, "B T hidden"], KeysAndValues]:
         projected = run.spread(run.project("mixer.qkv", self.qkv, x))
-        tokens, split = (
-            projected.shape[:2],
-            Split(run.mesh, batch=projected.shape[0], heads=self.key_heads),
-        )
+        tokens = projected.shape[:2]
+        split = Split(run.mesh, batch=tokens[0], heads=self.key_heads)
         heads = split.constrain(projected, "batch").reshape(*tokens, -1, self.head_size)
         q, keys_and_values = jnp.split(heads, [self.heads * (1 + self.gated)], axis=2)
         if self.gated:

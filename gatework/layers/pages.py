@@ -70,9 +70,8 @@ class Pages:
         values = write(self.values, written, run.positions % PAGE, new.values)
         # A row that has run off its pages is finished, and need read nothing.
         offsets = jnp.where(pages[:, 0] < 0, 0, run.positions[:, 0])
-        return Visible(keys, values, offsets, None, self.table), type(self)(
-            keys, values, self.table
-        )
+        updated = dataclasses.replace(self, keys=keys, values=values)
+        return Visible(keys, values, offsets, None, self.table), updated
 
 
 def in_pages(cache: Cache, pool: int) -> Cache:

@@ -99,6 +99,7 @@ def test_bursts_are_long_only_where_a_step_is_short(monkeypatch):
     assert bursts.burst_length(dense) == 1 < bursts.burst_length(sparse)
 
 
+@pytest.mark.exhaustive
 def test_seeds_do_not_depend_on_batch_position(model):
     def rows(prompts, seed):
         return gw.generate_tokens(model, prompts, max_new_tokens=8, temperature=1.0, seed=seed)
