@@ -4,11 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gatework import formats, graphs, layers, models, ops, precision
+    from gatework import formats, graphs, layers, lora, models, ops, precision
     from gatework.checkpoints import load, save
     from gatework.environment import info
     from gatework.formats import Precision, Quantized
     from gatework.generation import Generation, PromptCache, generate, generate_tokens, stream
+    from gatework.generation.scoring import score
     from gatework.models import from_config
     from gatework.ops.explain import explain
     from gatework.transforms.capture import capture
@@ -35,6 +36,7 @@ __all__ = [
     "layers",
     "load",
     "log_probs",
+    "lora",
     "models",
     "ops",
     "perplexity",
@@ -42,6 +44,7 @@ __all__ = [
     "quantize",
     "replace",
     "save",
+    "score",
     "stream",
 ]
 
@@ -51,6 +54,7 @@ _HOMES = {
     "environment": ("info",),
     "formats": ("Precision", "Quantized"),
     "generation": ("Generation", "PromptCache", "generate", "generate_tokens", "stream"),
+    "generation.scoring": ("score",),
     "models": ("from_config",),
     "ops.explain": ("explain",),
     "transforms.capture": ("capture",),
