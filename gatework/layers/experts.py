@@ -12,6 +12,7 @@ from jaxtyping import Array, DTypeLike, Float
 
 from gatework import graphs, ops
 from gatework.formats.floats import wide
+from gatework.layers.adapter import Adapter
 from gatework.layers.feed_forward import FeedForward, Gating, gated_activation
 from gatework.layers.linear import Linear
 from gatework.layers.mesh import Split, columns_of
@@ -32,7 +33,11 @@ def _after_summing(activation: Activation, axes: tuple[str, ...]) -> Activation:
 
 
 class Experts(nnx.Module):
-    """A mesh splits the experts among its devices, and then the hidden axis if any are left."""
+    """A mesh splits the experts among its devices, and then the hidden axis if any are left.
+
+    Attributes:
+        adapters: if `gw.lora` gave it any, an `Adapter` or None for `gate_up` and for `down`.
+    """
 
     sites = "routing", *inputs_of(_GATE_UP, _DOWN)
 
@@ -40,6 +45,7 @@ class Experts(nnx.Module):
         self.gate_up = matrix(count, 2 * inner, hidden, parts=(inner, inner))
         self.down = matrix(count, hidden, inner, parts=(hidden,))
         self.count, self.hidden, self.gating = count, hidden, gating
+        self.adapters: Any = nnx.data(None)
 
     def __call__(
         self, x: Float[Array, "B T hidden"], routing: ops.Routing, run: Run
@@ -49,7 +55,7 @@ class Experts(nnx.Module):
             run.at(_GATE_UP).as_used(self.gate_up.get_value(), x.dtype),
             run.at(_DOWN).as_used(self.down.get_value(), x.dtype),
         )
-        if run.precision.accumulator or run.wants(f"{_DOWN}.input"):
+        if self.adapters or run.precision.accumulator or run.wants(f"{_DOWN}.input"):
             return self._in_two_steps(x, routing, run, *weights)
         split = self._split(run.mesh, weights[0], x.shape[0])
         backend = backend_for(run.backend, *weights)
@@ -72,22 +78,26 @@ class Experts(nnx.Module):
     ) -> Float[Array, "B T hidden"]:
         """In plain JAX, with the activation [B, T, k, inner] of each chosen expert in the open."""
         split = Split(run.mesh, batch=x.shape[0], experts=self.count)
+        plain, adapters = functools.partial(product, wide(x.dtype)), self.adapters or (None, None)
 
-        def products(here: Placement, inputs: Array, weight: Any) -> Array:
-            plain = functools.partial(product, wide(x.dtype))
-
+        def by_expert(multiply: Any, inputs: Array, weight: Any) -> Array:
             def own_experts(inputs: Array, indices: Array, weight: Any) -> Array:
                 indices -= split.start("experts", weight.shape[0])
-                multiply = here.accumulated if here.accumulator else plain
                 return split.total("experts")(each_pair(multiply, inputs, indices, weight))
 
             mapped = split.map(own_experts, ("batch", "batch", "experts"), "batch")
-            return mapped(inputs, routing.indices, weight).astype(x.dtype)
+            return mapped(inputs, routing.indices, weight)
+
+        def products(here: Placement, inputs: Array, weight: Any, adapter: Adapter | None) -> Array:
+            out = by_expert(here.accumulated if here.accumulator else plain, inputs, weight)
+            if adapter:
+                out += adapter(inputs, functools.partial(by_expert, plain))
+            return out.astype(x.dtype)
 
         pairs = jnp.broadcast_to(x[:, :, None], (*routing.indices.shape, self.hidden))
-        gate, up = jnp.split(products(run.at(_GATE_UP), pairs, gate_up), 2, axis=-1)
+        gate, up = jnp.split(products(run.at(_GATE_UP), pairs, gate_up, adapters[0]), 2, axis=-1)
         inner = gated_activation(self.gating, run.precision.rounding)(gate, up)
-        outputs = products(run.at(_DOWN), run.site(f"{_DOWN}.input", inner), down)
+        outputs = products(run.at(_DOWN), run.site(f"{_DOWN}.input", inner), down, adapters[1])
         known = (routing.indices >= 0) & (routing.indices < self.count)
         weights = jnp.where(known, routing.weights, jnp.nan)  # as `ops.experts` does
         return (outputs * weights[..., None]).sum(axis=-2).astype(x.dtype)

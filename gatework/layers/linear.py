@@ -78,7 +78,11 @@ def _rows(rank: int) -> str:
 
 
 class Linear(Matrix):
-    """Several `outputs` make a fused projection. With `wide`, the result stays float32."""
+    """Several `outputs` make a fused projection. With `wide`, the result stays float32.
+
+    Attributes:
+        adapters: if `gw.lora` gave it any, an `Adapter` or None for each of `parts`.
+    """
 
     def __init__(
         self,
@@ -90,13 +94,23 @@ class Linear(Matrix):
     ) -> None:
         self.weight = matrix(sum(outputs), inputs, parts=outputs)
         self.bias = nnx.Param(Blank((sum(outputs),), parts=outputs)) if bias else None
-        self.wide, self.split_by = wide, split_by
+        self.parts, self.wide, self.split_by = outputs, wide, split_by
+        self.adapters: Any = nnx.data(None)
 
     def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
         dtype = wide(x.dtype) if self.wide else x.dtype
-        if self.bias is None:
+        if self.bias is None and self.adapters is None:
             return self.times(x, dtype)
-        return (self.times(x, wide(x.dtype)) + self.bias[...]).astype(dtype)
+        out = self.times(x, wide(x.dtype))
+        if self.bias is not None:
+            out += self.bias[...]
+        if self.adapters is not None:
+            changes = [
+                adapter(x) if adapter else jnp.zeros((*x.shape[:-1], outputs), out.dtype)
+                for adapter, outputs in zip(self.adapters, self.parts, strict=True)
+            ]
+            out += jnp.concatenate(changes, axis=-1)
+        return out.astype(dtype)
 
 
 def require_matrix(path: str, layer: Projection) -> None:
