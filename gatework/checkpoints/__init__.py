@@ -1,6 +1,6 @@
-"""Reading checkpoints of every format, and writing our own."""
+"""Reading and writing checkpoints, in every format."""
 
 from gatework.checkpoints.loading import load
-from gatework.checkpoints.native.saving import save
+from gatework.checkpoints.saving import save
 
 __all__ = ["load", "save"]

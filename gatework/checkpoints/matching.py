@@ -2,14 +2,15 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from flax import nnx
 
 from gatework.checkpoints.checkpoint import Part, Shape
 from gatework.formats.schemes import Scheme
-from gatework.layers.weights import Blank, named_weights
+from gatework.layers import Decoder
+from gatework.layers.weights import Blank, named_weights, owner_of
 from gatework.models.family import Tensors
 
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float32"}
@@ -45,6 +46,11 @@ class Match(NamedTuple):
     tensors: list[Tensor]
 
 
+class _Form(NamedTuple):
+    conditions: Collection[str]
+    names: list[str]
+
+
 def match(
     model: nnx.Module,
     table: Tensors,
@@ -59,7 +65,10 @@ def match(
         blank = weight.get_value()
         # More pieces than there are tensors cannot all be there, however many a config asks for.
         most = len(tensors) + 1
-        forms = [list(itertools.islice(form, most)) for form in _forms(path, blank, table, layers)]
+        forms = [
+            list(itertools.islice(_pieces(form.names, blank), most))
+            for form in _forms(path, table, layers)
+        ]
         pieces = max(forms, key=lambda form: sum(p.name in tensors for p in form) / len(form))
         if not any(piece.name in tensors for piece in pieces):
             names = dict.fromkeys(form[0].name for form in forms)
@@ -83,6 +92,20 @@ def match(
     return matches
 
 
+def written_pieces(
+    blank: Decoder, path: str, table: Tensors, format: str = "", layers: str = "layers"
+) -> list[Piece]:
+    """The tensors that a writer makes of a weight.
+
+    Of the table's alternatives whose conditions hold, it is the first of those with the most.
+    """
+    owners = [owner_of(blank, path[: dot.end()])[0] for dot in re.finditer(r"\.", path)]
+    facts = {format, blank.config["model_type"], *(type(owner).__name__ for owner in owners)}
+    forms = [form for form in _forms(path, table, layers) if facts.issuperset(form.conditions)]
+    names = max(forms, key=lambda form: len(form.conditions)).names
+    return list(_pieces(names, getattr(*owner_of(blank, path)).get_value()))
+
+
 def refuse(faults: list[str], source: str) -> None:
     if faults:
         more = f"; and {len(faults) - _SHOWN} more" if len(faults) > _SHOWN else ""
@@ -98,7 +121,7 @@ def _fits(tensor: Tensor, shape: Shape) -> bool:
     return stored == wanted and (tensor.scheme is None or tensor.shape[-1] == shape[-1])
 
 
-def _forms(path: str, blank: Blank, table: Tensors, layers: str) -> Iterator[Iterator[Piece]]:
+def _forms(path: str, table: Tensors, layers: str) -> Iterator[_Form]:
     """Each way in which a checkpoint may store the weight."""
     layer = found[0] if (found := re.match(r"layers\.\d+\.", path)) else ""
     key, suffix = path.removeprefix(layer), ""
@@ -107,7 +130,8 @@ def _forms(path: str, blank: Blank, table: Tensors, layers: str) -> Iterator[Ite
         key, leaf = key.rsplit(".", 1)
         suffix = f".{leaf}"
     for form in table[key].split(" | "):
-        yield _pieces([f"{layer}{name}{suffix}" for name in form.split(" + ")], blank)
+        conditions, _, names = form.removeprefix("[").rpartition("] ")
+        yield _Form(conditions.split(), [f"{layer}{name}{suffix}" for name in names.split(" + ")])
 
 
 def _pieces(names: list[str], blank: Blank) -> Iterator[Piece]:

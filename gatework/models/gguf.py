@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from flax import nnx
 
+from gatework.layers import Decoder
 from gatework.models.config import Config
 
 type Entries = dict[str, Any]
@@ -29,6 +30,12 @@ GGUF_TENSORS = {
     "ffn.router": "ffn_gate_inp",
     "ffn.experts.gate_up": "ffn_gate_exps.weight + ffn_up_exps.weight | ffn_gate_up_exps.weight",
     "ffn.experts.down": "ffn_down_exps.weight",
+}
+
+EXPERT_KEYS = {
+    "num_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
 }
 
 
@@ -68,13 +75,6 @@ class Header:
     def renamed(self, **names: str) -> Entries:
         return {new: value for new, old in names.items() if (value := self.get(old)) is not None}
 
-    def experts(self) -> Entries:
-        return {
-            "num_experts": self.size("expert_count"),
-            "num_experts_per_tok": self.size("expert_used_count"),
-            "moe_intermediate_size": self.size("expert_feed_forward_length"),
-        }
-
     def rows(self, tensor: str) -> int:
         """1 if the tensor is missing, which is reported later, with any others."""
         return self.shapes.get(tensor, (1,))[0]
@@ -84,32 +84,57 @@ class Header:
 
 
 class Edits(Protocol):
-    """Edits to one layer's tensors, made as each is read. A tensor that is absent is skipped."""
+    """Edits to one layer's tensors, made as each is read. A tensor that is absent is skipped.
+
+    A writer undoes them, last first.
+    """
 
     def change(self, name: str, change: Callable[[np.ndarray], np.ndarray], run: int = 0) -> None:
-        """`change` gets a packed tensor's rows as bytes. If it moves columns, it does so in runs
-        of `run`, and a tensor whose blocks those would cut is dequantized first."""
+        """`change` reorders rows, or is a `Recoding`. It gets a packed tensor's rows as bytes. It
+        may instead reorder runs of `run` columns, and a tensor whose blocks those would cut is
+        dequantized first."""
 
     def split(self, name: str, first: str, second: str, rows: int) -> None:
-        """Makes two tensors of one. The first gets `rows` rows."""
+        """Makes two tensors of one. The first gets `rows` rows. A writer leaves them apart."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recoding:
+    """A change of a float vector's values, in both directions."""
+
+    read: Callable[[np.ndarray], np.ndarray]
+    write: Callable[[np.ndarray], np.ndarray]
+
+    def __call__(self, stored: np.ndarray) -> np.ndarray:
+        return self.read(stored)
 
 
 @dataclasses.dataclass(frozen=True)
 class Gguf:
-    """
+    """A writer reads its header back, and refuses a model that the header does not give again.
+
     Attributes:
         architectures: the `model_type` for each `general.architecture`.
-        entries: the family's own entries of `config.json`, given those that all families share.
         tensors: as `Family.tensors`, without `blk.N.`.
+        keys: the key for each of the family's own entries of `config.json`, in both directions.
+            A file must state an entry that the `model_type` has a default for, unless a pair
+            gives the key and what llama.cpp assumes without it.
+        entries: the entries that are worked out from a file's keys, given those read so far.
+        stated: the keys that are worked out from a blank model. None removes one.
         restore: given a blank layer, undoes the converter's changes to its tensors.
         unused: as `Family.unused`.
+        divides_rope: whether llama.cpp reads a divisor for each frequency, `rope_freqs`.
     """
 
     architectures: Mapping[str, str]
-    entries: Callable[[Header, Entries], Entries] = lambda header, common: {}
     tensors: Mapping[str, str] = dataclasses.field(default_factory=GGUF_TENSORS.copy)
+    _: dataclasses.KW_ONLY
+    keys: Mapping[str, str | tuple[str, Any]] = dataclasses.field(default_factory=dict)
+    entries: Callable[[Header, Entries], Entries] = lambda header, common: {}
+    stated: Callable[[Decoder], Entries] = lambda model: {}
     restore: Callable[[Config, nnx.Module, Edits], None] = lambda config, layer, edits: None
     unused: Callable[[Config], str] = lambda config: ""
+    divides_rope: bool = False
 
 
 def unpair_rope(config: Config, layer: nnx.Module, edits: Edits) -> None:

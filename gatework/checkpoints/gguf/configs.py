@@ -27,16 +27,30 @@ _UNSUPPORTED = re.compile(
 
 
 def config_entries(metadata: Mapping[str, Any], tensors: Tensors) -> tuple[Gguf, Entries]:
-    known = {name: f.gguf for f in FAMILIES if f.gguf for name in f.gguf.architectures}
+    known = {name: (f, f.gguf) for f in FAMILIES if f.gguf for name in f.gguf.architectures}
     stated = Config({_ARCHITECTURE: metadata.get(_ARCHITECTURE)})
     architecture = stated.choice(_ARCHITECTURE, known)
-    form = known[architecture]
+    family, form = known[architecture]
+    model_type = form.architectures[architecture]
     header = Header(metadata, architecture, {name: t.shape for name, t in tensors.items()})
-    entries = _common(header, tensors) | {"model_type": form.architectures[architecture]}
+    entries = _common(header, tensors) | {"model_type": model_type}
+    entries |= _declared(form, header, family.defaults[model_type])
     entries |= form.entries(header, entries)
     unread = [name for name in header.unread if metadata[header.prefix + name]]
     _check_unread({*unread, *(key for key in metadata if "hadamard" in key)})
     return form, entries
+
+
+def _declared(form: Gguf, header: Header, defaults: Mapping[str, Any]) -> Entries:
+    """transformers' default is no guide to what a file means by leaving a key out."""
+    entries = {}
+    for entry, declared in form.keys.items():
+        key, assumed = (declared, None) if isinstance(declared, str) else declared
+        if (value := header.get(key, assumed)) is not None:
+            entries[entry] = value
+        elif entry in defaults:
+            raise ValueError(f"config: {header.prefix}{key} is missing.")
+    return entries
 
 
 def _check_unread(keys: Iterable[str]) -> None:

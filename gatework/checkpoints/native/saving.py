@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -23,27 +22,13 @@ from gatework.formats.sizes import bytes_of
 from gatework.layers import Decoder
 from gatework.layers.weights import named_weights, parts_of
 from gatework.models.config import Config
-from gatework.ops import checks
 
 # A file holds a batch of weights up to this size. A load keeps every file open, so they are few.
 _BATCH_BYTES = 4 * 10**9
 
 
-def save(path: Location, model: Decoder, tokenizer: Any = None) -> None:
-    """Writes a folder that `load` reads back bit for bit.
-
-    `path` is a new or empty folder, or an earlier checkpoint, which stays whole until the new one
-    has been read back. If the model is spread over several processes, all must call this, and the
-    first writes.
-    """
-    if not isinstance(model, Decoder):
-        raise TypeError(f"save: model is a {type(model).__name__}; call save(path, model).")
-    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
-        raise TypeError(f"save: tokenizer is a {type(tokenizer).__name__}, not a transformers one.")
-    if path == "" or re.match(r"[A-Za-z][\w+.-]*://", str(path)):
-        raise ValueError(f"save: path={path!r} must be a folder on disk.")
-    if checks.is_traced(model):
-        raise TypeError("save: the model is traced; call save outside jit and grad.")
+def write(path: Location, model: Decoder, tokenizer: Any) -> None:
+    """An earlier checkpoint stays whole until the new one has been read back."""
     stand_ins, blank = structure.describe(model)
     weights = {
         name: parts_of(structure.at(model, name).get_value()) for name, _ in named_weights(blank)

@@ -345,10 +345,8 @@ def _from_gguf(header: Header, common: Entries) -> Entries:
     widths = header.for_layers("feed_forward_length", layers)
     header.choice("rope.dimension_count_swa", (None, small_head))
     first_global = next((f"blk.{n}" for n in range(layers) if not sliding[n]), None)
-    per_layer_width = header.size("embedding_length_per_layer_input", 0, minimum=0)
-    entries = {
+    return {
         "layer_types": [SLIDING if s else FULL for s in sliding],
-        "sliding_window": header.size("attention.sliding_window"),
         "per_layer_config": {
             n: {"head_dim": small_head if s else common["head_dim"], "num_key_value_heads": heads}
             for n, (s, heads) in enumerate(zip(sliding, key_heads, strict=True))
@@ -360,32 +358,41 @@ def _from_gguf(header: Header, common: Entries) -> Entries:
         "attention_k_eq_v": not any(
             header.has(f"{first_global}.attn_{part}.weight") for part in ("v", "qkv")
         ),
-        "num_kv_shared_layers": header.size("attention.shared_kv_layers", 0, minimum=0),
         "use_double_wide_mlp": widths[-1] != widths[0],
-        "hidden_size_per_layer_input": per_layer_width,
         "vocab_size_per_layer_input": max(
             header.rows("per_layer_token_embd.weight"), common["vocab_size"]
         ),
         "final_logit_softcapping": header.get("final_logit_softcapping") or None,
+        "enable_moe_block": bool(common.get("num_experts")),
     }
-    if header.get("expert_count"):
-        experts = header.experts()
-        entries |= {"enable_moe_block": True, "top_k_experts": experts.pop("num_experts_per_tok")}
-        entries |= experts
-    return entries
 
 
 def _unused_in_gguf(config: Config) -> str:
     return rf"blk\.({_borrowers(config)})\.attn_[kv](_norm)?\..*"
 
 
+_GGUF = Gguf(
+    {"gemma4": "gemma4"},
+    _GGUF_TENSORS,
+    keys={
+        "sliding_window": "attention.sliding_window",
+        "num_kv_shared_layers": ("attention.shared_kv_layers", 0),
+        "hidden_size_per_layer_input": ("embedding_length_per_layer_input", 0),
+        "num_experts": "expert_count",
+        "top_k_experts": "expert_used_count",
+        "moe_intermediate_size": "expert_feed_forward_length",
+    },
+    entries=_from_gguf,
+    unused=_unused_in_gguf,
+    divides_rope=True,
+)
 FAMILY = Family(
     {"gemma4": DEFAULTS, "gemma4_unified": UNIFIED_DEFAULTS},
     Gemma4,
     TENSORS,
     _unused,
     presets=PRESETS,
-    gguf=Gguf({"gemma4": "gemma4"}, _from_gguf, _GGUF_TENSORS, unused=_unused_in_gguf),
+    gguf=_GGUF,
     per_layer=("head_dim", "num_key_value_heads"),
     bos_for=("gemma",),  # it does not work without, yet the tokenizers of its chat models add none
 )

@@ -24,6 +24,10 @@ DEFAULTS = {
     "max_position_embeddings": 2048,
     "rms_norm_eps": 1e-6,
     "rope_theta": 1e4,
+    "attention_multiplier": 1.0,
+    "embedding_multiplier": 1.0,
+    "residual_multiplier": 1.0,
+    "logits_scaling": 1.0,
 }
 
 _MOE = "block_sparse_moe"
@@ -58,21 +62,27 @@ def build(config: Config) -> Decoder:
 
 
 def _from_gguf(header: Header, common: Entries) -> Entries:
-    return {
-        "num_local_experts": header.size("expert_count"),
-        "num_experts_per_tok": header.size("expert_used_count"),
-        "attention_multiplier": header.get("attention.scale") or common["head_dim"] ** -0.5,
-    } | header.renamed(
-        embedding_multiplier="embedding_scale",
-        residual_multiplier="residual_scale",
-        logits_scaling="logit_scale",
-    )
+    return {"attention_multiplier": common["attention_multiplier"] or common["head_dim"] ** -0.5}
 
 
+_GGUF = Gguf(
+    {"granitemoe": "granitemoe"},
+    keys={
+        "num_local_experts": "expert_count",
+        "num_experts_per_tok": "expert_used_count",
+        "attention_multiplier": ("attention.scale", 0),
+        "embedding_multiplier": ("embedding_scale", 1.0),
+        "residual_multiplier": ("residual_scale", 1.0),
+        "logits_scaling": ("logit_scale", 1.0),
+    },
+    entries=_from_gguf,
+    restore=unpair_rope,
+    divides_rope=True,
+)
 FAMILY = Family(
     {"granitemoe": DEFAULTS},
     build,
     TENSORS,
     presets={"tiny-granitemoe": {"model_type": "granitemoe", **TINY, "attention_multiplier": 0.25}},
-    gguf=Gguf({"granitemoe": "granitemoe"}, _from_gguf, restore=unpair_rope),
+    gguf=_GGUF,
 )

@@ -12,7 +12,7 @@ from gatework.layers.feed_forward import FeedForward
 from gatework.layers.norm import RMSNorm
 from gatework.models.config import Config
 from gatework.models.family import COMMON_TENSORS, TINY, TINY_EXPERTS, Family, stacked
-from gatework.models.gguf import GGUF_TENSORS, Entries, Gguf, Header
+from gatework.models.gguf import EXPERT_KEYS, GGUF_TENSORS, Entries, Gguf, Header
 from gatework.models.rope import rotary
 
 _SHARED_DEFAULTS = {
@@ -53,24 +53,25 @@ TENSORS = COMMON_TENSORS | {
     "mixer.k_norm": "self_attn.k_layernorm",
     "mixer.in_proj": "conv.in_proj",
     "mixer.conv": "conv.conv",
-    "mixer.out": "conv.out_proj | self_attn.out_proj",
+    "mixer.out": "[GatedConvolution] conv.out_proj | self_attn.out_proj",
     "ffn_norm": "ffn_norm",
     "ffn.gate_up": (
-        "feed_forward.w1 + feed_forward.w3 | feed_forward.gate_proj + feed_forward.up_proj"
+        "feed_forward.w1 + feed_forward.w3"
+        " | [mlx lfm2_moe] feed_forward.gate_proj + feed_forward.up_proj"
     ),
-    "ffn.down": "feed_forward.w2 | feed_forward.down_proj",
+    "ffn.down": "feed_forward.w2 | [mlx lfm2_moe] feed_forward.down_proj",
     "ffn.router": "feed_forward.gate",
     "ffn.selection_bias": "feed_forward.expert_bias",
     "ffn.experts.gate_up": (
-        f"{_EXPERTS}.gate_up_proj | {_EXPERT}.w1.weight + {_EXPERT}.w3.weight | {_MLX[0]}"
+        f"{_EXPERT}.w1.weight + {_EXPERT}.w3.weight | {_EXPERTS}.gate_up_proj | {_MLX[0]}"
     ),
-    "ffn.experts.down": f"{_EXPERTS}.down_proj | {_EXPERT}.w2.weight | {_MLX[1]}",
+    "ffn.experts.down": f"{_EXPERT}.w2.weight | {_EXPERTS}.down_proj | {_MLX[1]}",
 }
 _GGUF_TENSORS = GGUF_TENSORS | {
-    "norm": "output_norm | token_embd_norm",
+    "norm": "token_embd_norm | output_norm",
     "mixer.in_proj": "shortconv.in_proj",
     "mixer.conv": "shortconv.conv",
-    "mixer.out": "attn_output | shortconv.out_proj",
+    "mixer.out": "attn_output | [GatedConvolution] shortconv.out_proj",
     "ffn.selection_bias": "exp_probs_b.bias",
 }
 
@@ -140,14 +141,13 @@ def _from_gguf(header: Header, common: Entries) -> Entries:
     key_heads = header.for_layers("attention.head_count_kv", common["num_hidden_layers"])
     entries = {
         "layer_types": ["full_attention" if heads else "conv" for heads in key_heads],
-        "conv_L_cache": header.size("shortconv.l_cache"),
         "conv_bias": header.has("shortconv.conv.bias"),
         "norm_eps": common["rms_norm_eps"],
         "block_auto_adjust_ff_dim": False,
     }
     if common["model_type"] == "lfm2_moe":
         header.choice("expert_gating_func", (None, 2))  # the sigmoid
-        entries |= header.experts() | {
+        entries |= {
             "num_dense_layers": header.size("leading_dense_block_count", 0, minimum=0),
             "use_expert_bias": header.has("exp_probs_b.bias"),
             "norm_topk_prob": header.get("expert_weights_norm", True),
@@ -156,11 +156,24 @@ def _from_gguf(header: Header, common: Entries) -> Entries:
     return entries
 
 
+def _to_gguf(model: Decoder) -> Entries:
+    if model.config["model_type"] == "lfm2":
+        return {}
+    return {"expert_gating_func": 2, "leading_dense_block_count": model.config["num_dense_layers"]}
+
+
+_GGUF = Gguf(
+    {"lfm2": "lfm2", "lfm2moe": "lfm2_moe"},
+    _GGUF_TENSORS,
+    keys=EXPERT_KEYS | {"conv_L_cache": "shortconv.l_cache"},
+    entries=_from_gguf,
+    stated=_to_gguf,
+)
 FAMILY = Family(
     {"lfm2": DENSE_DEFAULTS, "lfm2_moe": MOE_DEFAULTS},
     build,
     TENSORS,
     presets=PRESETS,
-    gguf=Gguf({"lfm2": "lfm2", "lfm2moe": "lfm2_moe"}, _from_gguf, _GGUF_TENSORS),
+    gguf=_GGUF,
     spellings={"tie_embedding": "tie_word_embeddings"},
 )

@@ -52,5 +52,5 @@ FAMILY = Family(
     build,
     COMMON_TENSORS,
     presets={"tiny-llama": {"model_type": "llama", **TINY}},
-    gguf=Gguf({"llama": "llama"}, _from_gguf, restore=unpair_rope),
+    gguf=Gguf({"llama": "llama"}, entries=_from_gguf, restore=unpair_rope, divides_rope=True),
 )

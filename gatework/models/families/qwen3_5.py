@@ -14,7 +14,16 @@ from gatework.layers.feed_forward import FeedForward
 from gatework.layers.norm import RMSNorm
 from gatework.models.config import Config
 from gatework.models.family import COMMON_TENSORS, TINY, TINY_EXPERTS, Family, stacked
-from gatework.models.gguf import GGUF_TENSORS, Edits, Entries, Gguf, Header, Shapes
+from gatework.models.gguf import (
+    EXPERT_KEYS,
+    GGUF_TENSORS,
+    Edits,
+    Entries,
+    Gguf,
+    Header,
+    Recoding,
+    Shapes,
+)
 from gatework.models.rope import rotary
 
 DENSE_DEFAULTS = {
@@ -54,7 +63,7 @@ TENSORS = COMMON_TENSORS | {
     "mixer.a_log": "linear_attn.A_log",
     "mixer.dt_bias": "linear_attn.dt_bias",
     "mixer.norm": "linear_attn.norm",
-    "mixer.out": "linear_attn.out_proj | self_attn.o_proj",
+    "mixer.out": "[GatedDelta] linear_attn.out_proj | self_attn.o_proj",
     "ffn.router": "mlp.gate",
     "ffn.experts.gate_up": (
         f"mlp.experts.gate_up_proj | {_EXPERT}.gate_proj.weight + {_EXPERT}.up_proj.weight"
@@ -71,8 +80,8 @@ _GGUF_TENSORS = GGUF_TENSORS | {
     "mixer.a_log": "ssm_a",
     "mixer.dt_bias": "ssm_dt.bias",
     "mixer.norm": "ssm_norm",
-    "mixer.out": "attn_output | ssm_out",
-    "ffn_norm": "ffn_norm | post_attention_norm",
+    "mixer.out": "attn_output | [GatedDelta] ssm_out",
+    "ffn_norm": "post_attention_norm | ffn_norm",
     "ffn.shared.gate_up": "ffn_gate_shexp + ffn_up_shexp",
     "ffn.shared.down": "ffn_down_shexp",
     "ffn.shared_gate": "ffn_gate_inp_shexp",
@@ -155,22 +164,31 @@ def _summed_by_mlx(shapes: Shapes) -> bool:
 
 
 def _from_gguf(header: Header, common: Entries) -> Entries:
-    value_heads = header.size("ssm.time_step_rank")
-    entries: Entries = {
-        "full_attention_interval": header.size("full_attention_interval", 4),
-        "linear_conv_kernel_dim": header.size("ssm.conv_kernel"),
-        "linear_num_key_heads": header.size("ssm.group_count"),
-        "linear_key_head_dim": header.size("ssm.state_size"),
-        "linear_num_value_heads": value_heads,
-        "linear_value_head_dim": header.size("ssm.inner_size") // value_heads,
-    }
+    value_size = header.size("ssm.inner_size") // header.size("ssm.time_step_rank")
+    entries: Entries = {"linear_value_head_dim": value_size}
     if header.get("attention.recurrent_layers") is not None:
         recurrent = header.for_layers("attention.recurrent_layers", common["num_hidden_layers"])
         entries["layer_types"] = ["linear_attention" if r else "full_attention" for r in recurrent]
-    if common["model_type"] == "qwen3_5_moe":
-        shared = header.size("expert_shared_feed_forward_length")
-        entries |= header.experts() | {"shared_expert_intermediate_size": shared}
     return entries
+
+
+def _to_gguf(model: Decoder) -> Entries:
+    config, recurrent = model.config, [isinstance(x.mixer, GatedDelta) for x in model.layers]
+    sections = config.section("rope_parameters").integers("mrope_section") or [11, 11, 10]
+    interval = _interval(model)
+    return {
+        "ssm.inner_size": config["linear_num_value_heads"] * config["linear_value_head_dim"],
+        "full_attention_interval": interval,
+        "attention.recurrent_layers": None if interval else recurrent,
+        "rope.dimension_sections": [*sections, 0][:4],
+    }
+
+
+def _interval(model: Decoder) -> int | None:
+    """n, if the attention layers are every nth."""
+    attends = [isinstance(layer.mixer, Attention) for layer in model.layers]
+    n = [*attends, True].index(True) + 1
+    return n if attends == [(index + 1) % n == 0 for index in range(len(attends))] else None
 
 
 def _restore_gguf(config: Config, layer: nnx.Module, edits: Edits) -> None:
@@ -192,21 +210,36 @@ def _restore_gguf(config: Config, layer: nnx.Module, edits: Edits) -> None:
     # Newer converters join the four input projections into two.
     edits.split("attn_qkv_gate.weight", "attn_qkv.weight", "attn_gate.weight", mixer.parts[0])
     edits.split("ssm_beta_alpha.weight", "ssm_beta.weight", "ssm_alpha.weight", mixer.parts[2])
-    for name in "attn_gate.weight", "ssm_beta.weight", "ssm_alpha.weight", "ssm_dt.bias":
+    for name in "attn_gate.weight", "ssm_beta.weight", "ssm_alpha.weight", "ssm_dt.bias", "ssm_a":
         edits.change(name, grouped)
     edits.change("attn_qkv.weight", after_keys)
     edits.change("ssm_conv1d.weight", after_keys)
     edits.change("ssm_out.weight", columns, run=size)
-    edits.change("ssm_a", lambda x: np.log(-grouped(x).astype(np.float64)))
+    edits.change("ssm_a", Recoding(lambda a: np.log(-a.astype(np.float64)), lambda x: -np.exp(x)))
 
 
-_ARCHITECTURES = {"qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe"}
+_GGUF = Gguf(
+    {"qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe"},
+    _GGUF_TENSORS,
+    keys={
+        **EXPERT_KEYS,
+        "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+        "full_attention_interval": ("full_attention_interval", 4),
+        "linear_conv_kernel_dim": "ssm.conv_kernel",
+        "linear_num_key_heads": "ssm.group_count",
+        "linear_key_head_dim": "ssm.state_size",
+        "linear_num_value_heads": "ssm.time_step_rank",
+    },
+    entries=_from_gguf,
+    stated=_to_gguf,
+    restore=_restore_gguf,
+)
 FAMILY = Family(
     {"qwen3_5": DENSE_DEFAULTS, "qwen3_5_moe": MOE_DEFAULTS},
     build,
     TENSORS,
     unused=lambda config: r"(mtp|visual|vision_tower)\..*",
     presets=PRESETS,
-    gguf=Gguf(_ARCHITECTURES, _from_gguf, _GGUF_TENSORS, _restore_gguf),
+    gguf=_GGUF,
     summed_norms=_summed_by_mlx,
 )
