@@ -5,7 +5,6 @@ the earlier checkpoint is untouched, and after it the new one is whole.
 """
 
 import contextlib
-import os
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -14,10 +13,8 @@ from pathlib import Path
 import filelock
 
 from gatework.atomic import flush_folder
+from gatework.checkpoints.folders import flush, is_clutter
 from gatework.checkpoints.native.manifest import DATA, LOCK, NAME, Manifest
-
-# Beside hidden files, what a system puts in a folder that its user thinks is empty.
-_CLUTTER = "thumbs.db", "desktop.ini", "lost+found", "icon\r"
 
 
 @contextlib.contextmanager
@@ -32,7 +29,7 @@ def replacing(folder: Path) -> Iterator[Path]:
             data.mkdir()
             yield data
             for path in *data.rglob("*"), data, folder, folder.parent:
-                _flush(path)
+                flush(path)
             (data / NAME).replace(folder / NAME)
             flush_folder(folder)
         finally:
@@ -56,7 +53,7 @@ def check_ours(folder: Path) -> None:
 
 def _is_foreign(name: str) -> bool:
     ours = name in (LOCK, NAME) or DATA.fullmatch(name)
-    return not (ours or name.startswith(".") or name.lower() in _CLUTTER)
+    return not (ours or is_clutter(name))
 
 
 def _sweep(folder: Path) -> None:
@@ -65,11 +62,3 @@ def _sweep(folder: Path) -> None:
     for path in folder.iterdir():
         if DATA.fullmatch(path.name) and path.name != current:
             shutil.rmtree(path, ignore_errors=True)
-
-
-def _flush(path: Path) -> None:
-    if path.is_dir():
-        flush_folder(path)
-        return
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())

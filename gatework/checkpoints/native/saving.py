@@ -17,6 +17,7 @@ from gatework.checkpoints.checkpoint import Packed
 from gatework.checkpoints.native import arrays, checksums, manifest, structure, version2
 from gatework.checkpoints.native.folder import replacing
 from gatework.checkpoints.native.reading import faults_of, read_at
+from gatework.checkpoints.safetensors.container import DTYPE_CODES
 from gatework.formats import Quantized
 from gatework.formats.sizes import bytes_of
 from gatework.layers import Decoder
@@ -121,7 +122,7 @@ def _batches(weights: Mapping[str, tuple[Any, ...]]) -> list[arrays.Weights]:
     room = 0
     for path, parts in weights.items():
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), parts)
-        if odd := [x.dtype for x in jax.tree.leaves(shapes) if x.dtype not in version2.DTYPE_CODES]:
+        if odd := [x.dtype for x in jax.tree.leaves(shapes) if x.dtype not in DTYPE_CODES]:
             raise TypeError(f"save: {path} has dtype {odd[0]}; cast it to a wider one.")
         stored = tuple(
             jax.eval_shape(Packed.of, part) if isinstance(part, Quantized) else part

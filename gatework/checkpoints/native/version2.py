@@ -1,7 +1,7 @@
 """The data of format version 2: safetensors files, with a checksum for each header and array.
 
-The safetensors library writes a file only from arrays that are all in memory, and reads one only
-by its name. Here arrays pass one at a time, and a file stays readable after a save has removed it.
+The safetensors library reads a file only by its name. Here a file stays readable after a save has
+removed it.
 """
 
 import collections
@@ -15,26 +15,16 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import jax
-import ml_dtypes
 import numpy as np
 
 from gatework.checkpoints.files import blaming, check_present, damaged
 from gatework.checkpoints.native import checksums
 from gatework.checkpoints.native.arrays import Shapes
 from gatework.checkpoints.native.manifest import Manifest
+from gatework.checkpoints.safetensors import container
 from gatework.formats.sizes import bytes_of
 
-DTYPE_CODES: dict[np.dtype, str] = {
-    np.dtype(f"{kind}{bits // 8}"): f"{kind.upper()}{bits}"
-    for kind, widths in {"u": (8, 16, 32, 64), "i": (8, 16, 32, 64), "f": (16, 32, 64)}.items()
-    for bits in widths
-} | {
-    np.dtype(ml_dtypes.bfloat16): "BF16",
-    np.dtype(ml_dtypes.float8_e4m3fn): "F8_E4M3",
-    np.dtype(ml_dtypes.float8_e5m2): "F8_E5M2",
-}
-_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
-_LENGTH_BYTES = 8  # a file starts with the length of its header
+_DTYPES = {code: dtype for dtype, code in container.DTYPE_CODES.items()}
 _MOST_HEADER_BYTES = 10**8  # as in the safetensors library
 _READ_AHEAD_BYTES = 2**28
 
@@ -45,19 +35,12 @@ def weights_file(index: int) -> str:
 
 def write(path: Path, shapes: Shapes, arrays: Iterable[np.ndarray]) -> list[int]:
     """Gives the checksums of the header and of each array. `arrays` follows `shapes`."""
-    entries, end = {}, 0
-    for name, x in shapes.items():
-        start, end = end, end + bytes_of(x)
-        code = DTYPE_CODES[x.dtype]
-        entries[name] = {"dtype": code, "shape": x.shape, "data_offsets": (start, end)}
-    header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % _LENGTH_BYTES)
-    header = len(header).to_bytes(_LENGTH_BYTES, "little") + header
+    header = container.header(shapes)
     with path.open("xb") as file:
         file.write(header)
         sums = [checksums.of_bytes(header)]
         for array in arrays:
-            file.write(data := array.ravel().view(np.uint8).data)
+            file.write(data := container.data_of(array))
             sums.append(checksums.of_bytes(data))
     return sums
 
@@ -103,7 +86,7 @@ class Reader:
         file = self._files.enter_context(path.open("rb"))
         if (size := os.fstat(file.fileno()).st_size) != written:
             raise damaged(path, f"is damaged: it has {size} bytes, and {written} were written")
-        length = file.read(_LENGTH_BYTES)
+        length = file.read(container.LENGTH_BYTES)
         header = file.read(min(int.from_bytes(length, "little"), _MOST_HEADER_BYTES))
         if [checksums.of_bytes(length + header)] != sums[:1]:
             raise _mismatch(path, "its header")
