@@ -1,13 +1,16 @@
 """Each page's examples run, in order, and its links lead somewhere."""
 
+import contextlib
 import functools
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from flax import nnx
 
 import gatework as gw
+from gatework.models.registry import FAMILIES, PRESETS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -15,6 +18,14 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+
+
+@contextlib.contextmanager
+def registry_restored():
+    """A family that an example registers must not reach other tests."""
+    with mock.patch.dict(PRESETS), contextlib.ExitStack() as later:
+        later.callback(FAMILIES.__delitem__, slice(len(FAMILIES), None))
+        yield
 
 
 def with_two_layers(load, source):
@@ -35,7 +46,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if page.name == "generation.md":  # a dozen programs, each slow to compile at full depth
         monkeypatch.setattr(gw, "load", functools.partial(with_two_layers, gw.load))
-    exec(compile("\n".join(examples(page)), page.name, "exec"), {})
+    with registry_restored():
+        exec(compile("\n".join(examples(page)), page.name, "exec"), {})
 
 
 def anchors(page):

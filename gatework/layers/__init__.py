@@ -3,13 +3,47 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gatework.layers.caches import Cache
+from gatework.layers.attention import Attention
+from gatework.layers.block import Block, Mixer
+from gatework.layers.caches import Cache, MixerCache
+from gatework.layers.convolution import GatedConvolution
 from gatework.layers.decoder import Decoder
+from gatework.layers.delta import GatedDelta
+from gatework.layers.experts import Experts, Mixture
+from gatework.layers.feed_forward import FeedForward
+from gatework.layers.linear import Embedding, Linear
+from gatework.layers.norm import RMSNorm
+from gatework.layers.rotary import Rotary
+from gatework.layers.run import Run
+from gatework.layers.weights import Blank
 
 if TYPE_CHECKING:
     from gatework import capture, export, log_probs, quantize, replace
 
-__all__ = ["Cache", "Decoder", "capture", "export", "log_probs", "quantize", "replace"]
+__all__ = [
+    "Attention",
+    "Blank",
+    "Block",
+    "Cache",
+    "Decoder",
+    "Embedding",
+    "Experts",
+    "FeedForward",
+    "GatedConvolution",
+    "GatedDelta",
+    "Linear",
+    "Mixer",
+    "MixerCache",
+    "Mixture",
+    "RMSNorm",
+    "Rotary",
+    "Run",
+    "capture",
+    "export",
+    "log_probs",
+    "quantize",
+    "replace",
+]
 
 
 def __getattr__(name: str) -> Any:

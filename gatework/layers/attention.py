@@ -32,6 +32,8 @@ class Attention(nnx.Module):
     """Causal attention with grouped key heads.
 
     Args:
+        heads: query heads, key heads, and their size.
+        bias, out_bias: for the projections. The output's follows `bias`, unless it is given.
         norm: makes the norms of the query and key heads, if there are any.
         gated: each head's query is followed by a gate for its output.
         projects: "qk" uses the keys' projection for the values too. "q" uses the keys and
@@ -47,6 +49,7 @@ class Attention(nnx.Module):
         *,
         scale: float | None = None,
         bias: bool = False,
+        out_bias: bool | None = None,
         norm: Callable[[int], RMSNorm] | None = None,
         gated: bool = False,
         window: int | None = None,
@@ -58,7 +61,8 @@ class Attention(nnx.Module):
         queries, keys = self.heads * self.head_size, self.key_heads * self.head_size
         outputs = (2 * queries if gated else queries, keys, keys)[: len(projects)]
         self.qkv = Linear(hidden, *outputs, bias=bias)
-        self.out = Linear(queries, hidden, bias=bias, split_by="inputs")
+        out_bias = bias if out_bias is None else out_bias
+        self.out = Linear(queries, hidden, bias=out_bias, split_by="inputs")
         self.q_norm = norm(self.head_size) if norm else None
         self.k_norm = norm(self.head_size) if norm and projects != "q" else None
         self.rotary, self.gated, self.window = rotary, gated, window

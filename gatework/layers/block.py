@@ -32,7 +32,11 @@ class Mixer[C: MixerCache | None](Protocol):
 
 
 class Block[C: MixerCache | None](nnx.Module):
-    """A pre-norm residual layer: a mixer, then a feed-forward network."""
+    """A pre-norm residual layer: a mixer, then a feed-forward network.
+
+    Args:
+        out_norms: each branch has a norm after it as well.
+    """
 
     def __init__(
         self,
@@ -40,17 +44,23 @@ class Block[C: MixerCache | None](nnx.Module):
         ffn: Callable[[Stream, Run], Stream],
         norm: Callable[[], RMSNorm],
         branch_scale: float = 1.0,
+        *,
+        out_norms: bool = False,
     ) -> None:
         self.mixer_norm, self.mixer = norm(), mixer
         self.ffn_norm, self.ffn = norm(), ffn
+        self.mixer_out_norm, self.ffn_out_norm = (norm(), norm()) if out_norms else (None, None)
         self.branch_scale = branch_scale
 
     def __call__(self, x: Stream, cache: C | None, run: Run) -> tuple[Stream, C]:
         with jax.named_scope("mixer"):
             mixed, updated = self.mixer(self.mixer_norm(x), cache, run)
+            mixed = self.mixer_out_norm(mixed) if self.mixer_out_norm else mixed
             x = self._add(x, run.site("mixer", mixed))
         with jax.named_scope("ffn"):
-            return self._add(x, run.site("ffn", self.ffn(self.ffn_norm(x), run))), updated
+            out = self.ffn(self.ffn_norm(x), run)
+            out = self.ffn_out_norm(out) if self.ffn_out_norm else out
+            return self._add(x, run.site("ffn", out)), updated
 
     def _add(self, x: Stream, branch: Stream) -> Stream:
         return (x + self.branch_scale * branch.astype(wide(x.dtype))).astype(x.dtype)

@@ -3,10 +3,12 @@
 import copy
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from gatework.layers.feed_forward import Gating
+
+SLIDING, FULL = "sliding_attention", "full_attention"
 
 _GATINGS: dict[str, Gating] = {
     "silu": "swiglu",
@@ -119,3 +121,15 @@ class Config(Mapping[str, Any]):
         if not isinstance(kinds, list) or len(kinds) != count:
             raise ValueError(f"config: layer_types must list num_hidden_layers={count} layers.")
         return [Config({"layer_types": kind}).choice("layer_types", supported) for kind in kinds]
+
+    def windows(self, slides: Callable[[int], bool]) -> list[int | None]:
+        """Each layer's `sliding_window`, or None. With no `layer_types`, `slides(index)` says."""
+        default = [SLIDING if slides(n) else FULL for n in range(self.size("num_hidden_layers"))]
+        kinds = self.layer_types((FULL, SLIDING), default)
+        return [self.size("sliding_window") if kind == SLIDING else None for kind in kinds]
+
+    def later_windows(self) -> list[int | None]:
+        """`windows`, if `use_sliding_window` gives one to the layers from `max_window_layers`."""
+        if self.flag("use_sliding_window") and self.get("sliding_window") is not None:
+            return self.windows(lambda index: index >= self.size("max_window_layers", minimum=0))
+        return [None for _ in self.layer_types((FULL,), [FULL] * self.size("num_hidden_layers"))]

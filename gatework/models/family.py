@@ -72,3 +72,32 @@ class Family:
     per_layer: Collection[str] = ()
     summed_norms: Callable[[Shapes], bool] = lambda shapes: False
     bos_for: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not (self.defaults and _maps_to(self.defaults, Mapping)):
+            raise TypeError("Family: defaults must map each model_type to a dict of its entries.")
+        for name in "build", "unused", "summed_norms":
+            if not callable(getattr(self, name)):
+                raise TypeError(f"Family: {name} must be a function.")
+        if not _maps_to(self.tensors, str):
+            raise TypeError("Family: tensors must map paths to names, as COMMON_TENSORS does.")
+        if not _maps_to(self.presets, Mapping):
+            raise TypeError("Family: presets must map each name to a dict in config.json form.")
+        if not isinstance(self.gguf, Gguf | None):
+            raise TypeError("Family: gguf must be a gw.models.Gguf, or None.")
+        for name in self.defaults:
+            if name.endswith("_text"):
+                raise ValueError(f"Family: leave '_text' out of {name!r}; both forms then load.")
+        used = [str(config.get("model_type")) for config in self.presets.values()]
+        for name in *used, *(self.gguf.architectures.values() if self.gguf else ()):
+            if name.removesuffix("_text") not in self.defaults:
+                raise ValueError(
+                    f"Family: a preset or GGUF architecture has model_type={name!r}, which is not "
+                    f"among those of defaults: {', '.join(self.defaults)}."
+                )
+
+
+def _maps_to(table: object, kind: type) -> bool:
+    return isinstance(table, Mapping) and all(
+        isinstance(name, str) and isinstance(value, kind) for name, value in table.items()
+    )

@@ -1,8 +1,8 @@
-"""Finds a config's family, and fills in its defaults."""
+"""The known families. Finds a config's, and fills in its defaults."""
 
 import importlib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gatework.models import families
@@ -10,11 +10,39 @@ from gatework.models.config import Config
 from gatework.models.family import Family
 from gatework.models.rope import warn_of_overridden
 
-FAMILIES: list[Family] = [
-    importlib.import_module(f"{families.__name__}.{module.name}").FAMILY
-    for module in pkgutil.iter_modules(families.__path__)
-]
-PRESETS = {name: config for family in FAMILIES for name, config in family.presets.items()}
+FAMILIES: list[Family] = []  # where two have a name, the later one counts
+PRESETS: dict[str, dict[str, Any]] = {}
+
+
+def register(family: Family, *, replace: bool = False) -> None:
+    """From now on in this process, `load`, `from_config` and `save` know the family.
+
+    Args:
+        replace: it takes over any `model_type`, preset or GGUF architecture that is known already.
+    """
+    if not isinstance(family, Family):
+        raise TypeError(f"register: family is a {type(family).__name__}; pass a gw.models.Family.")
+    taken = [name for other in FAMILIES for name in _names(other) if name in _names(family)]
+    if taken and not replace:
+        raise ValueError(
+            f"register: the {taken[0]} is registered already. Choose another name, or pass "
+            "replace=True."
+        )
+    FAMILIES.append(family)
+    PRESETS.update(family.presets)
+
+
+def _names(family: Family) -> list[str]:
+    kinds: dict[str, Iterable[str]] = {
+        "model_type": family.defaults,
+        "preset": family.presets,
+        "GGUF architecture": family.gguf.architectures if family.gguf else (),
+    }
+    return [f"{kind} {name!r}" for kind, names in kinds.items() for name in names]
+
+
+for _module in pkgutil.iter_modules(families.__path__):
+    register(importlib.import_module(f"{families.__name__}.{_module.name}").FAMILY)
 
 
 def resolve(entries: Mapping[str, Any]) -> tuple[Family, Config]:
@@ -24,7 +52,7 @@ def resolve(entries: Mapping[str, Any]) -> tuple[Family, Config]:
     if model_type not in known:
         raise ValueError(
             f"config: model_type={entries.get('model_type')!r} is not supported; "
-            f"gatework runs {', '.join(sorted(known))}."
+            f"gatework runs {', '.join(sorted(known))}. gw.models.register adds others."
         )
     family, text = known[model_type], _text_entries(Config(entries))
     text |= {new: text.pop(old) for old, new in family.spellings.items() if old in text}
@@ -41,8 +69,7 @@ def _text_entries(outer: Config) -> dict[str, Any]:
     for name in "quantization_config", "quantization":
         if outer.get(name) or inner.get(name):
             raise ValueError(
-                f"config: this {name} is not supported. gatework loads MLX's affine weights "
-                "and GGUF files; otherwise use the unquantized model, with quantize=."
+                f"config: this {name} is not supported. Use the unquantized model, with quantize=."
             )
     ends = inner.integers("eos_token_id") + outer.integers("eos_token_id")
     if not inner:

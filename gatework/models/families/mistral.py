@@ -1,0 +1,42 @@
+"""Mistral: Llama's layers, optionally with a sliding window in all or some of them."""
+
+import functools
+
+from gatework.layers import Attention, Block, Decoder, FeedForward, RMSNorm
+from gatework.models.config import Config
+from gatework.models.family import COMMON_TENSORS, TINY, Family
+from gatework.models.rope import rotary
+
+DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "hidden_act": "silu",
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e4,
+    "sliding_window": 4096,
+}
+
+
+def build(config: Config) -> Decoder:
+    hidden, heads = config.size("hidden_size"), config.heads()
+    norm = functools.partial(RMSNorm, hidden, config.number("rms_norm_eps"))
+    rope, slides = rotary(config, heads[2]), config["sliding_window"] is not None
+
+    def layer(window: int | None) -> Block:
+        ffn = FeedForward(hidden, config.size("intermediate_size"), config.gating())
+        return Block(Attention(hidden, heads, rope, window=window), ffn, norm)
+
+    return Decoder(config, map(layer, config.windows(lambda _: slides)), norm())
+
+
+FAMILY = Family(
+    {"mistral": DEFAULTS},
+    build,
+    COMMON_TENSORS,
+    presets={"tiny-mistral": {"model_type": "mistral", **TINY, "sliding_window": None}},
+)
