@@ -3,6 +3,7 @@
 from gatework.models.config import Config
 from gatework.models.family import COMMON_TENSORS, Family
 from gatework.models.gguf import GGUF_TENSORS, Gguf, unpair_rope
+from gatework.models.mlx import Mlx
 from gatework.models.random_weights import from_config
 from gatework.models.registry import PRESETS, register
 from gatework.models.rope import rotary
@@ -14,6 +15,7 @@ __all__ = [
     "Config",
     "Family",
     "Gguf",
+    "Mlx",
     "from_config",
     "register",
     "rotary",

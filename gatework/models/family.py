@@ -7,6 +7,7 @@ from typing import Any
 from gatework.layers import Decoder
 from gatework.models.config import Config
 from gatework.models.gguf import Gguf, Shapes
+from gatework.models.mlx import Mlx
 
 type Tensors = Mapping[str, str]
 
@@ -41,7 +42,8 @@ TINY_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_si
 
 def stacked(module: str) -> tuple[str, str]:
     """MLX's names for `gate_up` and `down`: a tensor for each projection holds all experts."""
-    return f"{module}.gate_proj.weight + {module}.up_proj.weight", f"{module}.down_proj.weight"
+    gate, up, down = (f"{module}.{name}_proj.weight" for name in ("gate", "up", "down"))
+    return f"[mlx] {gate} + {up}", f"[mlx] {down}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +54,9 @@ class Family:
         build: makes the model, with blank weights.
         tensors: a checkpoint's names for each module or weight, both without `layers.N.`.
             "a + b" joins tensors along the output axis, "a | b" gives alternatives, and "{e}"
-            stands for each expert.
+            stands for each expert. A writer takes the first alternative, or one whose
+            "[conditions] " hold: each is a format, a `model_type` or the class of a module above
+            the weight.
         unused: a pattern for the tensors that checkpoints hold and text generation does not need.
         presets: configs by name, for `from_config`. Entries left out take the defaults.
         gguf: how its GGUF files differ, or None if it has none.
@@ -60,6 +64,7 @@ class Family:
         per_layer: the entries that `per_layer_config` may change. `Config.for_layer` applies them.
         summed_norms: whether safetensors of these shapes hold 1 + w for a norm that scales by that.
         bos_for: a tokenizer must add BOS if its `model_type`, or else its class, starts so.
+        mlx: what mlx-lm needs of a folder, or None if it lacks the family.
     """
 
     defaults: Mapping[str, Mapping[str, Any]]
@@ -72,6 +77,7 @@ class Family:
     per_layer: Collection[str] = ()
     summed_norms: Callable[[Shapes], bool] = lambda shapes: False
     bos_for: tuple[str, ...] = ()
+    mlx: Mlx | None = None
 
     def __post_init__(self) -> None:
         if not (self.defaults and _maps_to(self.defaults, Mapping)):
@@ -83,8 +89,9 @@ class Family:
             raise TypeError("Family: tensors must map paths to names, as COMMON_TENSORS does.")
         if not _maps_to(self.presets, Mapping):
             raise TypeError("Family: presets must map each name to a dict in config.json form.")
-        if not isinstance(self.gguf, Gguf | None):
-            raise TypeError("Family: gguf must be a gw.models.Gguf, or None.")
+        for name, kind in ("gguf", Gguf), ("mlx", Mlx):
+            if not isinstance(getattr(self, name), kind | None):
+                raise TypeError(f"Family: {name} must be a gw.models.{kind.__name__}, or None.")
         for name in self.defaults:
             if name.endswith("_text"):
                 raise ValueError(f"Family: leave '_text' out of {name!r}; both forms then load.")

@@ -16,10 +16,8 @@ _KINDS = ("default", "dynamic", "linear", "llama3", "yarn", "proportional")
 _TRAINED = "original_max_position_embeddings"
 
 
-def rotary(
-    config: Config, head_size: int, stated: Mapping[str, Any] | None = None, partial: bool = False
-) -> Rotary:
-    """`partial` says whether the family can turn just a part of each head."""
+def rope_settings(config: Config, stated: Mapping[str, Any] | None = None) -> Config:
+    """`stated`, or else the config's section on rope, with what it inherits from the top level."""
     stated = stated or config.section("rope_scaling") or config.section("rope_parameters")
     inherited = {
         "rope_type": stated.get("type", "default"),
@@ -27,7 +25,14 @@ def rotary(
         "partial_rotary_factor": config.get("partial_rotary_factor"),
         _TRAINED: config.get("max_position_embeddings"),
     }
-    rope = Config({**inherited, **stated})
+    return Config({**inherited, **stated})
+
+
+def rotary(
+    config: Config, head_size: int, stated: Mapping[str, Any] | None = None, partial: bool = False
+) -> Rotary:
+    """`partial` says whether the family can turn just a part of each head."""
+    rope = rope_settings(config, stated)
     kind, theta = rope.choice("rope_type", _KINDS), rope.number("rope_theta")
     config.choice("rope_interleaved", (None, False))
     if not partial and kind != "proportional":

@@ -28,6 +28,7 @@ class Manifest:
         files: the size of each file in that folder.
         checksums: for each file, one checksum; for weights, the header's and then each array's.
         stand_ins: for a linear layer's path, the module that takes its place.
+        adapters: the rank, alpha and dropout of each adapter from `gw.lora`.
         weights: for each batch in `weights`, the format of each part of each weight there.
     """
 
@@ -36,6 +37,7 @@ class Manifest:
     generation_config: dict[str, Any]
     precision: dict[str, Any]
     stand_ins: dict[str, Any]
+    adapters: dict[str, Any]
     data: str
     files: dict[str, int]
     weights: list[dict[str, list[str]]]
@@ -48,7 +50,7 @@ class Manifest:
 
     @staticmethod
     def read(path: Path) -> "Manifest":
-        entries: dict[str, Any] = {"checksums": {}, **_checked_entries(path)}
+        entries: dict[str, Any] = {"checksums": {}, "adapters": {}, **_checked_entries(path)}
         for field in dataclasses.fields(Manifest):
             kind: Any = getattr(field.type, "__origin__", field.type)
             if not isinstance(entries.get(field.name), kind):

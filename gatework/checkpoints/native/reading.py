@@ -94,7 +94,7 @@ def faults_of(blank: Decoder, weights: Mapping[str, tuple[Any, ...]]) -> list[st
 
 def _blank(manifest: Manifest, path: Path) -> Decoder:
     with blaming(path):
-        model = structure.build(manifest.config, manifest.stand_ins)
+        model = structure.build(manifest.config, manifest.stand_ins, manifest.adapters)
         configure(model, precision_from(manifest.precision), None)
     model.generation_config = Config(manifest.generation_config)
     return model

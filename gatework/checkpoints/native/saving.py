@@ -30,7 +30,7 @@ _BATCH_BYTES = 4 * 10**9
 
 def write(path: Location, model: Decoder, tokenizer: Any) -> None:
     """An earlier checkpoint stays whole until the new one has been read back."""
-    stand_ins, blank = structure.describe(model)
+    modules, blank = structure.describe(model)
     weights = {
         name: parts_of(structure.at(model, name).get_value()) for name, _ in named_weights(blank)
     }
@@ -41,7 +41,7 @@ def write(path: Location, model: Decoder, tokenizer: Any) -> None:
         "config": dict(Config(model.config)),
         "generation_config": dict(Config(model.generation_config)),
         "precision": manifest.precision_entries(model.precision),
-        "stand_ins": stand_ins,
+        **modules,
     }
     folder, values = expanded(path).absolute(), _on_host(weights)
     if not any(map(_is_spread, jax.tree.leaves(weights))):

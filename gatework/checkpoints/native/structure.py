@@ -9,19 +9,24 @@ import numpy as np
 from flax import nnx
 
 from gatework.layers import Decoder
+from gatework.layers.adapter import Settings
 from gatework.layers.linear import Linear
 from gatework.layers.weights import named_modules
 from gatework.models.registry import resolve
+from gatework.transforms import lora
 
 _MODULES: dict[str, Any] = {"LoRA": nnx.LoRA, "LoRALinear": nnx.LoRALinear, "Linear": nnx.Linear}
 _VARIABLES = {"LoRAParam": nnx.LoRAParam, "Param": nnx.Param}
 _DTYPES = {name: getattr(jnp, name) for name in ("float32", "bfloat16", "float16")} | {None: None}
-# These say where and how fast a model runs, and `load` and `replace` take them anew.
-_SETTINGS = "backend", "mesh", "remat"
+# These say where and how fast a model runs, and `load` and `replace` take them anew. A loaded
+# adapter has its dropout off.
+_SETTINGS = "backend", "mesh", "remat", "deterministic"
 _IN_MANIFEST = "precision", "generation_config"
 
 
-def build(config: Mapping[str, Any], stand_ins: Mapping[str, Any]) -> Decoder:
+def build(
+    config: Mapping[str, Any], stand_ins: Mapping[str, Any], adapters: Mapping[str, Any]
+) -> Decoder:
     """A blank model. Nothing is allocated."""
     family, resolved = resolve(config)
     model = family.build(resolved)
@@ -29,21 +34,24 @@ def build(config: Mapping[str, Any], stand_ins: Mapping[str, Any]) -> Decoder:
     for path, record in stand_ins.items():
         owner, _, name = path.rpartition(".")
         setattr(at(model, owner), name, _stand_in(record, linears[path]))
+    lora.attach(model, {name: Settings(**settings) for name, settings in adapters.items()})
     return model
 
 
 def describe(model: Decoder) -> tuple[dict[str, Any], Decoder]:
-    """The stand-ins from which `build` makes this model again, and what it makes of them."""
-    records = {path: _record(at(model, path)) for path in _linears(build(model.config, {}))}
+    """The arguments from which `build` makes this model again, and what it makes of them."""
+    records = {path: _record(at(model, path)) for path in _linears(build(model.config, {}, {}))}
     stand_ins = {path: record for path, record in records.items() if record}
-    blank = build(model.config, stand_ins)
+    adapters = {name: settings._asdict() for name, settings in lora.settings_of(model).items()}
+    blank = build(model.config, stand_ins, adapters)
     if difference := next(_differences("model", model, blank), None):
         raise TypeError(
             f"save: {difference}, so the model would not load as it is. A checkpoint holds what "
-            "the config builds, with nnx.LoRA, nnx.LoRALinear or nnx.Linear in the place of "
-            "linear layers. Undo the change, or store nnx.state(model) with Orbax yourself."
+            "the config builds, with gw.lora's adapters, and nnx.LoRA, nnx.LoRALinear or "
+            "nnx.Linear in the place of linear layers. Undo the change, or store nnx.state(model) "
+            "with Orbax yourself."
         )
-    return stand_ins, blank
+    return {"stand_ins": stand_ins, "adapters": adapters}, blank
 
 
 def at(module: Any, path: str) -> Any:
@@ -72,8 +80,8 @@ def _record(module: Any) -> dict[str, Any] | None:
             "base": _record(module.base_module),
         }
     precision = module.precision if isinstance(module.precision, str) else None
-    lora = _record(getattr(module, "lora", None))
-    return record | {"use_bias": bool(module.use_bias), "precision": precision, "lora": lora}
+    inner = _record(getattr(module, "lora", None))
+    return record | {"use_bias": bool(module.use_bias), "precision": precision, "lora": inner}
 
 
 def _stand_in(record: Mapping[str, Any] | None, layer: Linear) -> Any:

@@ -5,6 +5,7 @@ import functools
 from gatework.layers import Attention, Block, Decoder, FeedForward, RMSNorm, Rotary
 from gatework.models.config import FULL, SLIDING, Config
 from gatework.models.family import COMMON_TENSORS, TINY, Family
+from gatework.models.gguf import GGUF_TENSORS, Entries, Gguf, Header
 from gatework.models.rope import rotary
 
 DEFAULTS = {
@@ -31,6 +32,11 @@ TENSORS = COMMON_TENSORS | {
     "ffn_norm": "pre_feedforward_layernorm",
     "ffn_out_norm": "post_feedforward_layernorm",
 }
+_GGUF_TENSORS = GGUF_TENSORS | {
+    "mixer_out_norm": "post_attention_norm",
+    "ffn_out_norm": "post_ffw_norm",
+}
+_LAYERS_OF_27B = 62
 _TINY = TINY | {"sliding_window": 8, "sliding_window_pattern": 2, "query_pre_attn_scalar": 16}
 
 
@@ -69,11 +75,37 @@ def _rope(config: Config, kind: str) -> Rotary:
     return rotary(config, config.heads()[2], stated)
 
 
+def _from_gguf(header: Header, common: Entries) -> Entries:
+    layers, key = common["num_hidden_layers"], "attention.sliding_window_pattern"
+    if isinstance(header.get(key), list):
+        sliding = header.for_layers(key, layers)
+    else:
+        sliding = [(n + 1) % header.size(key, 6) for n in range(layers)]
+    # No key holds the scale. llama.cpp knows the one size that differs by its depth.
+    by_width = common["hidden_size"] // common["num_attention_heads"]
+    return {
+        "layer_types": [SLIDING if s and common["sliding_window"] else FULL for s in sliding],
+        "rope_parameters": {
+            FULL: common["rope_parameters"],
+            SLIDING: {"rope_theta": header.get("rope.freq_base_swa", 1e4)},
+        },
+        "query_pre_attn_scalar": by_width if layers == _LAYERS_OF_27B else common["head_dim"],
+        "final_logit_softcapping": header.get("final_logit_softcapping") or None,
+    }
+
+
+_GGUF = Gguf(
+    {"gemma3": "gemma3"},
+    _GGUF_TENSORS,
+    keys={"sliding_window": ("attention.sliding_window", 0)},
+    entries=_from_gguf,
+)
 FAMILY = Family(
     {"gemma3": DEFAULTS},
     build,
     TENSORS,
     unused=lambda config: r"(vision_tower|multi_modal_projector)\..*",
     presets={"tiny-gemma3": {"model_type": "gemma3", **_TINY}},
+    gguf=_GGUF,
     bos_for=("gemma",),
 )

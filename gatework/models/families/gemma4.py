@@ -167,13 +167,14 @@ class DenseAndExperts(nnx.Module):
     def _route(self, x: Stream, run: Run) -> ops.Routing:
         scale = self.router_scale[...].astype(wide(x.dtype)) * x.shape[-1] ** -0.5
         opened = run.wants("ffn.router.input") or run.at("ffn.router").rounds
-        if isinstance(self.router, Linear) and run.precision.router == "float32" and not opened:
+        plain = isinstance(self.router, Linear) and not self.router.adapters
+        if plain and run.precision.router == "float32" and not opened:
             graph = functools.partial(
                 graphs.affine_router, k=self.k, eps=self.eps, backend=run.backend
             )
             mapped = Split(run.mesh, batch=x.shape[0]).map(graph, ("batch", "", "", ""), "batch")
             return mapped(x, scale, self.router.weight.get_value(), self.expert_scale[...])
-        # The same steps, around a stand-in or with a site or a format between them.
+        # The same steps, around a stand-in or an adapter, or with a site or a format between them.
         normed = narrow(rms_norm(x, self.eps) * scale, x.dtype)
         logits = narrow(run.product("ffn.router", self.router, normed), x.dtype)
         return route(logits, self.k, run, {"expert_scale": self.expert_scale[...]})

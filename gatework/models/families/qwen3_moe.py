@@ -5,6 +5,7 @@ import functools
 from gatework.layers import Attention, Block, Decoder, Experts, FeedForward, Mixture, RMSNorm
 from gatework.models.config import Config
 from gatework.models.family import COMMON_TENSORS, TINY, TINY_EXPERTS, Family, stacked
+from gatework.models.gguf import EXPERT_KEYS, Entries, Gguf, Header
 from gatework.models.rope import rotary
 
 DEFAULTS = {
@@ -63,6 +64,10 @@ def _feed_forward(config: Config, index: int) -> FeedForward | Mixture:
     return Mixture(experts, chosen, normalize=config.flag("norm_topk_prob"))
 
 
+def _from_gguf(header: Header, common: Entries) -> Entries:
+    return {"norm_topk_prob": True}  # as llama.cpp has it, whatever the model did
+
+
 FAMILY = Family(
     {"qwen3_moe": DEFAULTS},
     build,
@@ -70,5 +75,6 @@ FAMILY = Family(
     presets={
         "tiny-qwen3-moe": {"model_type": "qwen3_moe", **TINY | TINY_EXPERTS, "norm_topk_prob": True}
     },
+    gguf=Gguf({"qwen3moe": "qwen3_moe"}, keys=EXPERT_KEYS, entries=_from_gguf),
     spellings={"num_local_experts": "num_experts"},
 )
