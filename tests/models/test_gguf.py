@@ -83,6 +83,8 @@ def test_tokens_are_those_of_llama_cpp(name):
             assert tokenizer.decode(ids, skip_special_tokens=True) == text
     assert tokenizer.apply_chat_template(CHAT, tokenize=False) == "<s>it's here<|im_end|><think>"
     ends = tokenizer.convert_tokens_to_ids(["</s>", "<|im_end|>"])
+    if name == "qwen2":  # whose tokenizer class added this one before the conversion
+        ends.append(tokenizer.convert_tokens_to_ids("<|endoftext|>"))
     assert loaded(name)[0].generation_config["eos_token_id"] == ends
 
 
