@@ -1,4 +1,4 @@
-"""Rounding to a float format in integer arithmetic, which no compiler skips or flushes."""
+"""Float formats in integer arithmetic, which no compiler skips or flushes."""
 
 import math
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework.formats.floats import FloatFormat, float_format
 
@@ -23,12 +23,12 @@ def round_bits(
     unsigned, width = np.dtype(f"u{wide.itemsize}").type, 8 * wide.itemsize
     mantissa, bias = jnp.finfo(wide).nmant, jnp.finfo(wide).maxexp - 1
 
-    def bits_of(value: float) -> np.ndarray:
+    def pattern(value: float) -> np.ndarray:
         return np.array(value, wide).view(unsigned)
 
     min_exponent: Array | int = target.min_exponent
-    smallest: Array | np.ndarray = bits_of(2.0 ** (target.min_exponent - target.mantissa_bits))
-    largest: Array | np.ndarray = bits_of(_largest_in_both(target, float_format(x.dtype)))
+    smallest: Array | np.ndarray = pattern(2.0 ** (target.min_exponent - target.mantissa_bits))
+    largest: Array | np.ndarray = pattern(_largest_in_both(target, float_format(x.dtype)))
     if power is not None:
         min_exponent += power
         field = min_exponent - target.mantissa_bits + bias  # 0 or less for a subnormal
@@ -37,7 +37,7 @@ def round_bits(
         largest += power.astype(unsigned) << mantissa
 
     bits = lax.bitcast_convert_type(x.astype(wide), unsigned)
-    sign = bits & bits_of(-0.0)
+    sign = bits & pattern(-0.0)
     magnitude = bits ^ sign
     exponent = jnp.maximum(magnitude >> mantissa, 1)
     offset = (exponent - 1) << mantissa
@@ -59,9 +59,9 @@ def round_bits(
 
     beyond = largest
     if not saturate and target.has_nan:
-        beyond = bits_of(np.inf if target.has_infinity else np.nan)
+        beyond = pattern(np.inf if target.has_infinity else np.nan)
     rounded = jnp.where(rounded > largest, beyond, rounded)
-    first_special = bits_of(np.inf) + unsigned(not target.has_infinity)
+    first_special = pattern(np.inf) + unsigned(not target.has_infinity)
     rounded = jnp.where(magnitude >= first_special, magnitude, rounded)
     if not target.has_negative_zero:
         sign = jnp.where(rounded == 0, rounded, sign)
@@ -72,3 +72,31 @@ def _largest_in_both(first: FloatFormat, second: FloatFormat) -> float:
     fraction, exponent = math.frexp(min(first.largest, second.largest))
     digits = min(first.mantissa_bits, second.mantissa_bits) + 1
     return math.ldexp(math.floor(math.ldexp(fraction, digits)), exponent - digits)
+
+
+def from_bits(bits: Int32[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
+    """The float32 values of a narrow float's bits, even inside a kernel that lacks its dtype."""
+    info = jnp.finfo(dtype)
+    if info.nmant == 0:  # e8m0 is float32's own exponent
+        return jnp.where(bits == 255, jnp.nan, lax.bitcast_convert_type(bits << 23, jnp.float32))
+    format, sign = float_format(dtype), 2 ** (info.bits - 1)
+    magnitude = bits & sign - 1
+    rebased = (magnitude << 23 - info.nmant) + (126 + info.minexp << 23)
+    subnormal = magnitude.astype(jnp.float32) * float(info.smallest_subnormal)
+    normal = lax.bitcast_convert_type(rebased, jnp.float32)
+    value = jnp.where(magnitude < 2**info.nmant, subnormal, normal)
+    if format.has_infinity:
+        value = jnp.where(magnitude == sign - 2**info.nmant, jnp.inf, value)
+    if format.has_nan:
+        last = sign - 2**info.nmant if format.has_infinity else sign - 2
+        value = jnp.where(magnitude > last, jnp.nan, value)
+    return jnp.where(bits >= sign, -value, value)
+
+
+def bits_of(values: Float[Array, "*shape"], dtype: DTypeLike) -> Int32[Array, "*shape"]:
+    """The inverse of `from_bits`, for finite float32 values that a signed `dtype` holds."""
+    info, magnitude = jnp.finfo(dtype), jnp.abs(values)
+    rebased = lax.bitcast_convert_type(magnitude, jnp.int32) - (126 + info.minexp << 23)
+    subnormal = (magnitude / float(info.smallest_subnormal)).astype(jnp.int32)
+    bits = jnp.where(magnitude < float(info.tiny), subnormal, rebased >> 23 - info.nmant)
+    return bits | jnp.signbit(values).astype(jnp.int32) << info.bits - 1

@@ -29,18 +29,18 @@ class BlockFormat:
     def rounded(self, x: Wide, key: Array | None, dtype: np.dtype) -> Wide:
         blocks, finite, peaks = self._blocks(x)
         if self.scale is None:
-            blocks = round_bits(blocks, key, self.element, power=self._powers(peaks))
+            blocks = round_bits(blocks, key, self.element, power=self.powers(peaks))
         else:
-            scales, unit = self._scales(peaks, self.scale)
+            scales, unit = self.scales(peaks)
             blocks = round_bits(_ratio(blocks, scales * unit), key, self.element) * scales * unit
         return self._like(x, jnp.where(finite, blocks, jnp.nan))
 
     def saturated(self, x: Wide) -> Array:
         blocks, _, peaks = self._blocks(x)
         if self.scale is None:
-            ratios = jnp.ldexp(blocks, -self._powers(peaks))
+            ratios = jnp.ldexp(blocks, -self.powers(peaks))
         else:
-            ratios = _ratio(blocks, jnp.multiply(*self._scales(peaks, self.scale)))
+            ratios = _ratio(blocks, jnp.multiply(*self.scales(peaks)))
         return self._like(x, Floats(self.element).saturated(ratios))
 
     def _blocks(self, x: Wide) -> tuple[Array, Array, Array]:
@@ -55,15 +55,16 @@ class BlockFormat:
         width = x.shape[-1] if x.ndim else 1
         return blocks.reshape(-1, width + -width % self.size)[:, :width].reshape(x.shape)
 
-    def _powers(self, peaks: Array) -> Array:
+    def powers(self, peaks: Array) -> Array:
         """A block of zeros, or of subnormals, gets the least scale."""
         exponents = jnp.frexp(jnp.maximum(peaks, jnp.finfo(peaks.dtype).tiny))[1] - 1
         return jnp.clip(exponents - self.element.max_exponent, -_E8M0_REACH, _E8M0_REACH)
 
-    def _scales(self, peaks: Array, format: FloatFormat) -> tuple[Array, Array]:
+    def scales(self, peaks: Array) -> tuple[Array, Array]:
         """One float32 unit for the whole array brings the largest block's scale to its limit."""
-        unit = peaks.max() / (self.element.largest * format.largest)
-        return round_bits(_ratio(peaks / self.element.largest, unit), None, format), unit
+        assert self.scale is not None
+        unit = peaks.max() / (self.element.largest * self.scale.largest)
+        return round_bits(_ratio(peaks / self.element.largest, unit), None, self.scale), unit
 
 
 _E2M1, _E4M3 = float_format("float4_e2m1fn"), float_format("float8_e4m3fn")

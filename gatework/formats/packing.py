@@ -1,29 +1,87 @@
-"""Small unsigned codes in machine words: the order that files use, and the order that kernels do.
+"""Small unsigned codes in machine words: the orders that files use, and those that kernels do.
 
 A stream is uint32, filled from the low bit up; codes of 3, 5 and 6 bits straddle words.
 
-Planes are uint16, in tiles of 8 words. Slot j of word w holds the tile's column 8j + w, so one
-shift and one mask turn 8 neighbouring words into 8 neighbouring columns.
+Planes are words in tiles of T. Slot j of word w holds the tile's column Tj + w, so one shift and
+one mask turn T neighbouring words into T neighbouring columns. In memory, codes of 4 and 8 bits
+lie in planes of uint16, with T = 8.
+
+Other widths lie in slices. A code is cut into parts of 4, 2 and 1 bits, lowest first, and a run of
+32 columns is a stream of each part in turn. So it is `bits` uint32 words, and nothing straddles.
 """
 
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, UInt, UInt16, UInt32
+from jaxtyping import Array, ArrayLike, DTypeLike, Int32, Integer, UInt, UInt32
 
 PLANAR_BITS = (4, 8)
-TILE_WORDS = 8
+TILE_WORDS = 8  # and so the columns of a slot
+RUN = 32  # columns, which fill whole words at any width
 
 
-def pack(codes: UInt[Array, "*batch in"], bits: int) -> UInt[Array, "*batch words"]:
-    """The layout in memory: planes where a kernel reads them, otherwise the stream."""
-    return (_to_planes if bits in PLANAR_BITS else to_stream)(codes, bits)
+def pack(codes: Integer[Array, "*batch in"], bits: int) -> UInt[Array, "*batch words"]:
+    """The layout in memory."""
+    if bits in PLANAR_BITS:
+        return to_planes(codes, bits, TILE_WORDS, jnp.uint16)
+    runs = in_runs(codes, RUN)
+    parts = [to_planes(runs >> low & 2**size - 1, size, 1, jnp.uint32) for low, size in _cut(bits)]
+    return joined_runs(jnp.concatenate(parts, axis=-1))
 
 
-def unpack(words: UInt[Array, "*batch words"], bits: int) -> UInt[Array, "*batch in"]:
-    return (_from_planes if bits in PLANAR_BITS else from_stream)(words, bits)
+def unpack(words: UInt[Array, "*batch words"], bits: int) -> Int32[Array, "*batch in"]:
+    if bits in PLANAR_BITS:
+        return from_planes(words, bits, TILE_WORDS).astype(jnp.int32)
+    runs = in_runs(words, bits)
+    parts = (from_planes(runs[..., low : low + size], size, 1) << low for low, size in _cut(bits))
+    return joined_runs(functools.reduce(operator.or_, parts)).astype(jnp.int32)
 
 
-def to_stream(codes: UInt[Array, "*batch in"], bits: int) -> UInt32[Array, "*batch words"]:
+@functools.partial(jax.jit, static_argnums=1)
+def pack_stream(words: UInt32[ArrayLike, "*batch words"], bits: int) -> UInt[Array, "*batch _"]:
+    return pack(from_stream(jnp.asarray(words), bits), bits)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def as_stream(words: UInt[Array, "*batch words"], bits: int) -> UInt32[Array, "*batch _"]:
+    return to_stream(unpack(words, bits), bits)
+
+
+def tile_columns(bits: int) -> int:
+    """The columns in a tile of planes, or in a run of slices."""
+    return TILE_WORDS * 16 // bits if bits in PLANAR_BITS else RUN
+
+
+def slots_of(
+    words: Sequence[Int32[Array, "*#batch #8"]], bits: int, places: Int32[ArrayLike, "*#batch 8"]
+) -> Iterator[Int32[Array, "*batch 8"]]:
+    """The codes of `tile_columns` columns, eight at a time.
+
+    `words` is one array for a tile of planes, or one for each word of a run of slices. `places`
+    counts from 0 to 7.
+    """
+
+    def part(column: int, low: int, size: int) -> Array:
+        word, shift = divmod(column * size, 32)
+        return (words[low + word] >> places * size + shift & 2**size - 1) << low
+
+    for column in range(0, tile_columns(bits), TILE_WORDS):
+        if bits in PLANAR_BITS:
+            yield words[0] >> column // TILE_WORDS * bits & 2**bits - 1
+        else:
+            yield functools.reduce(operator.or_, (part(column, *cut) for cut in _cut(bits)))
+
+
+def _cut(bits: int) -> list[tuple[int, int]]:
+    """The lowest bit and the size of each part."""
+    return [(bits - bits % (2 * size), size) for size in (4, 2, 1) if bits & size]
+
+
+def to_stream(codes: Integer[Array, "*batch in"], bits: int) -> UInt32[Array, "*batch words"]:
     # 32 codes fill `bits` words. A shift by 32 or more gives 0.
     offsets = np.arange(32) * bits - 32 * np.arange(bits)[:, None]
     left, right = (np.maximum(sign * offsets, 0).astype(np.uint32) for sign in (1, -1))
@@ -33,27 +91,29 @@ def to_stream(codes: UInt[Array, "*batch in"], bits: int) -> UInt32[Array, "*bat
 
 def from_stream(words: UInt32[Array, "*batch words"], bits: int) -> UInt32[Array, "*batch in"]:
     if 32 % bits == 0:
-        codes = words[..., None] >> np.arange(0, 32, bits, dtype=np.uint32)
-    else:
-        first, shift = np.divmod(np.arange(32, dtype=np.uint32) * bits, 32)
-        runs = in_runs(words, bits)
-        low, high = runs[..., first], runs[..., np.minimum(first + 1, bits - 1)]
-        codes = low >> shift | high << (32 - shift)
-    return joined_runs(codes & (2**bits - 1))
+        return from_planes(words, bits, 1)
+    first, shift = np.divmod(np.arange(32, dtype=np.uint32) * bits, 32)
+    runs = in_runs(words, bits)
+    low, high = runs[..., first], runs[..., np.minimum(first + 1, bits - 1)]
+    return joined_runs((low >> shift | high << (32 - shift)) & 2**bits - 1)
 
 
-def _slot_shifts(bits: int) -> UInt16[np.ndarray, "slots 1"]:
-    return np.arange(0, 16, bits, dtype=np.uint16)[:, None]
+def _slot_shifts(bits: int, dtype: DTypeLike) -> UInt[np.ndarray, "slots 1"]:
+    return np.arange(0, 8 * np.dtype(dtype).itemsize, bits, dtype=dtype)[:, None]
 
 
-def _to_planes(codes: UInt[Array, "*batch in"], bits: int) -> UInt16[Array, "*batch words"]:
-    tiles = in_runs(codes.astype(jnp.uint16), TILE_WORDS * 16 // bits)
-    slots = in_runs(tiles, TILE_WORDS) << _slot_shifts(bits)
-    return joined_runs(slots.sum(axis=-2, dtype=jnp.uint16))
+def to_planes(
+    codes: Integer[Array, "*batch in"], bits: int, tile: int, dtype: DTypeLike
+) -> UInt[Array, "*batch words"]:
+    shifts = _slot_shifts(bits, dtype)
+    slots = in_runs(in_runs(codes.astype(dtype), tile * len(shifts)), tile) << shifts
+    return joined_runs(slots.sum(axis=-2, dtype=dtype))
 
 
-def _from_planes(words: UInt16[Array, "*batch words"], bits: int) -> UInt16[Array, "*batch in"]:
-    slots = in_runs(words, TILE_WORDS)[..., None, :] >> _slot_shifts(bits)
+def from_planes(
+    words: UInt[Array, "*batch words"], bits: int, tile: int
+) -> UInt[Array, "*batch in"]:
+    slots = in_runs(words, tile)[..., None, :] >> _slot_shifts(bits, words.dtype)
     return joined_runs(joined_runs(slots & (2**bits - 1)))
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, DTypeLike, Float, UInt, UInt8, UInt32
+from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int32, Shaped, UInt, UInt8, UInt32
 
 from gatework.formats import packing
 from gatework.formats.packed import FORMATS
 from gatework.formats.packed.affine import AFFINE, AFFINE_BITS, GROUP_SIZES
+from gatework.formats.packed.ggml import Q8_0
 from gatework.formats.packed.protocol import Fields, PackedFormat
-from gatework.formats.packed.q8_0 import Q8_0
 from gatework.formats.packing import in_runs, joined_runs
 from gatework.formats.rounding import narrow
 from gatework.formats.sizes import bytes_of
@@ -30,18 +30,21 @@ class Quantized:
     Attributes:
         format: its name. Made with none, or given other bits or biases by `dataclasses.replace`,
             a weight takes the first format that has such bits and biases.
+        outer: in a format with two levels, what the scales and then the biases are multiplied by.
     """
 
     codes: UInt[Array, "*batch words"]
-    scales: Float[Array, "*batch groups"]
-    biases: Float[Array, "*batch groups"] | None
+    scales: Shaped[Array, "*batch groups"]
+    biases: Shaped[Array, "*batch groups"] | None
     bits: int
     group_size: int
     format: str = dataclasses.field(default="", kw_only=True)
+    outer: tuple[Float[Array, "*batch blocks"], ...] = dataclasses.field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         has_biases = self.biases is not None
-        names = [n for n, f in FORMATS.items() if (f.bits, f.has_biases) == (self.bits, has_biases)]
+        kind = self.bits, has_biases, bool(self.outer)
+        names = [n for n, f in FORMATS.items() if (f.bits, f.has_biases, f.two_levels) == kind]
         if self.format and self.format not in FORMATS:
             raise ValueError(f"Quantized: format={self.format!r} must be in {', '.join(FORMATS)}.")
         if not names:
@@ -69,6 +72,12 @@ class Quantized:
         return math.prod(self.shape)
 
     @property
+    def block(self) -> int:
+        """The fewest columns that share no word and no factor with the others."""
+        factors = (self.scales, *self.outer)[-1].shape[-1]
+        return max(self.shape[-1] // max(factors, 1), self.group_size, packing.RUN)
+
+    @property
     def nbytes(self) -> int:
         return bytes_of(self)
 
@@ -87,6 +96,14 @@ class Quantized:
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> Float[Array, "*batch in"]:
         """The values, computed in float32 and rounded once to `dtype`."""
         return _dequantize(self, np.dtype(dtype))
+
+    def factors(self) -> tuple[Float[Array, "*batch groups"], Float[Array, "*batch groups"] | None]:
+        """Each group's scale and bias, in float32."""
+        return _fields(self).factors()
+
+    def with_codes(self, codes: Int32[Array, "*batch in"]) -> "Quantized":
+        """The same scales and biases, with other codes."""
+        return dataclasses.replace(self, codes=packing.pack(codes, self.bits))
 
     @staticmethod
     def concatenate(parts: Sequence["Quantized"], axis: int = 0) -> "Quantized":
@@ -119,9 +136,8 @@ class Quantized:
     def to_mlx(self) -> tuple[UInt32[Array, "*batch words"], Array, Array]:
         """Weight, scales and biases, as `from_mlx` takes them."""
         if self.packed_format not in AFFINE.values():
-            raise ValueError(
-                f"to_mlx: this weight is {self.format.upper()}, which MLX lacks; use to_q8_0()."
-            )
+            cure = "to_q8_0()" if self.packed_format == Q8_0 else "dequantize()"
+            raise ValueError(f"to_mlx: this weight is {self.format}, not affine; use {cure}.")
         return AFFINE[self.bits].to_file(_fields(self))
 
     @staticmethod
@@ -131,7 +147,8 @@ class Quantized:
 
     def to_q8_0(self) -> UInt8[Array, "*batch bytes"]:
         if self.packed_format != Q8_0:
-            raise ValueError(f"to_q8_0: this weight is {self.format}; use to_mlx().")
+            cure = "to_mlx()" if self.packed_format in AFFINE.values() else "dequantize()"
+            raise ValueError(f"to_q8_0: this weight is {self.format}; use {cure}.")
         return to_file(self)[0]
 
 
@@ -139,8 +156,11 @@ def from_file(arrays: Sequence[ArrayLike], format: PackedFormat, group_size: int
     """From the format's `file_arrays`."""
     # JAX would narrow a 64-bit NumPy dtype, and hide a wrong one from the format's checks.
     checked = [x if isinstance(x, jax.Array) else np.asarray(x) for x in arrays]
-    fields = format.from_file(checked, group_size)
-    return Quantized(*fields, format.bits, group_size, format=format.name)
+    return from_fields(format.from_file(checked, group_size), format, group_size)
+
+
+def from_fields(fields: Fields, format: PackedFormat, group_size: int) -> Quantized:
+    return Quantized(*fields[:3], format.bits, group_size, format=format.name, outer=fields.outer)
 
 
 def to_file(weight: Quantized) -> tuple[Array, ...]:
@@ -148,15 +168,14 @@ def to_file(weight: Quantized) -> tuple[Array, ...]:
 
 
 def _fields(weight: Quantized) -> Fields:
-    return Fields(weight.codes, weight.scales, weight.biases)
+    return Fields(weight.codes, weight.scales, weight.biases, weight.outer)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _dequantize(weight: Quantized, dtype: np.dtype) -> Array:
     codes = in_runs(packing.unpack(weight.codes, weight.bits), weight.group_size)
-    codes = codes.astype(jnp.float32)
-    per_group = jax.tree.map(lambda x: x.astype(jnp.float32)[..., None], _fields(weight)[1:])
-    return narrow(joined_runs(weight.packed_format.decode(codes, *per_group)), dtype)
+    values = weight.packed_format.values(_fields(weight)._replace(codes=codes))
+    return narrow(joined_runs(values), dtype)
 
 
 type _Static = tuple[int, int, str]  # bits, group size and format
@@ -174,7 +193,8 @@ def _flatten_with_keys(weight: Quantized) -> tuple[list[tuple[Any, Any]], _Stati
 def _unflatten(static: _Static, children: Any) -> Quantized:
     """Skips `__post_init__`: the format stays when a leaf becomes None, as in `vmap`'s axes."""
     weight = object.__new__(Quantized)
-    vars(weight).update(zip(Quantized.__dataclass_fields__, (*children, *static), strict=True))
+    names = *Fields._fields, "bits", "group_size", "format"
+    vars(weight).update(zip(names, (*children, *static), strict=True))
     return weight
 
 

@@ -10,9 +10,9 @@ from jaxtyping import Array, ArrayLike, Float
 
 from gatework.formats import packing
 from gatework.formats.packed import FORMATS
-from gatework.formats.packed.protocol import PackedFormat
+from gatework.formats.packed.protocol import Fields, PackedFormat
 from gatework.formats.packing import in_runs, joined_runs
-from gatework.formats.quantized import Quantized
+from gatework.formats.quantized import Quantized, from_fields
 from gatework.formats.rounding import widen
 
 
@@ -44,6 +44,12 @@ def quantize_array(
         raise TypeError(
             f"quantize: {name} has dtype {weight.dtype}; cast it to float32, bfloat16 or float16."
         )
+    block = scheme.packed_format.block
+    if weight.ndim and block > scheme.group_size and weight.shape[-1] % block:
+        raise ValueError(
+            f"quantize: {name} has shape {weight.shape}, and {scheme.format} needs a last axis "
+            f"that is a multiple of {block}. Pad that axis, or choose another format."
+        )
     if weight.ndim == 0 or weight.shape[-1] % scheme.group_size:
         raise ValueError(
             f"quantize: {name} has shape {weight.shape}, and group_size={scheme.group_size} must "
@@ -54,9 +60,10 @@ def quantize_array(
         return result
     if not jnp.isfinite(weight).all():
         raise ValueError(f"quantize: {name} holds NaN or infinity; replace those values first.")
+    narrow = (result.scales, *result.outer)[-1].dtype
     raise ValueError(
         f"quantize: {name} reaches {float(jnp.abs(weight).max()):g}, so a scale of {scheme.format} "
-        f"overflows {result.scales.dtype}. Scale it down, or quantize a float32 copy to affine8."
+        f"overflows {narrow}. Scale it down, or quantize a float32 copy to affine8."
     )
 
 
@@ -64,14 +71,12 @@ def quantize_array(
 def _quantize(weight: Array, scheme: Scheme) -> tuple[Quantized, Array]:
     groups = in_runs(widen(lax.stop_gradient(weight)), scheme.group_size)
     format = scheme.packed_format
-    codes, *per_group = format.encode(groups)
-    finite, dtype = (
-        jnp.isfinite(groups).all(axis=-1, keepdims=True),
-        format.scale_dtype(weight.dtype),
-    )
+    codes, scales, biases, outer = format.encode(groups)
+    finite, dtype = jnp.isfinite(groups).all(axis=-1), format.scale_dtype(weight.dtype)
     scales, biases = jax.tree.map(
-        lambda x: jnp.where(finite, x, jnp.nan)[..., 0].astype(dtype), per_group
+        lambda x: jnp.where(finite, x, jnp.nan).astype(dtype), (scales, biases)
     )
-    words = packing.pack(joined_runs(codes).astype(jnp.uint32), format.bits)
-    result = Quantized(words, scales, biases, format.bits, scheme.group_size, format=format.name)
-    return result, jnp.isfinite(widen(scales)).all()
+    fields = Fields(packing.pack(joined_runs(codes), format.bits), scales, biases, outer)
+    floats = [x for x in jax.tree.leaves(fields[1:]) if x.dtype.itemsize > 1]
+    storable = jnp.array([finite.all(), *(jnp.isfinite(widen(x)).all() for x in floats)]).all()
+    return from_fields(fields, format, scheme.group_size), storable

@@ -1,6 +1,7 @@
 """A packed format as a way to round: the values that its codes stand for, never packed."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +9,9 @@ import numpy as np
 from jaxtyping import Array
 
 from gatework.formats.bitwise import round_bits
-from gatework.formats.elements import to_whole
 from gatework.formats.floats import float_format
 from gatework.formats.packed.protocol import PackedFormat
+from gatework.formats.packing import in_runs, joined_runs
 from gatework.formats.protocol import Wide
 from gatework.formats.scaled import in_blocks
 
@@ -22,17 +23,19 @@ class Unpacked:
     spans_rows = False
 
     def rounded(self, x: Wide, key: Array | None, dtype: np.dtype) -> Wide:
-        groups, _, restore = in_blocks(x.astype(jnp.float32), self.group_size)
-        codes, *per_group = self.format.encode(groups)
-        stored = float_format(self.format.scale_dtype(dtype))
-        per_group = jax.tree.map(lambda y: round_bits(y, None, stored, saturate=False), per_group)
-        values = self.format.decode(codes, *per_group)
+        format = self.format
+        blocks, _, restore = in_blocks(x.astype(jnp.float32), max(self.group_size, format.block))
+        groups = in_runs(joined_runs(blocks), self.group_size)
+        fields, stored = format.encode(groups), format.scale_dtype(dtype)
+        if stored.itemsize > 1:  # narrower scales are made exact
+            to = functools.partial(round_bits, key=None, target=float_format(stored))
+            scales, biases = jax.tree.map(lambda y: to(y, saturate=False), fields[1:3])
+            fields = fields._replace(scales=scales, biases=biases)
         if key is not None:
-            step = self.format.decode(codes + 1, *per_group) - values
-            codes += to_whole((groups - values) / jnp.where(step == 0, jnp.inf, step), key)
-            values = self.format.decode(jnp.clip(codes, 0, 2**self.format.bits - 1), *per_group)
+            scales, biases = jax.tree.map(lambda y: y[..., None], fields.factors())
+            fields = fields._replace(codes=format.nearest(groups, scales, biases, key))
         finite = jnp.isfinite(groups).all(axis=-1, keepdims=True)
-        return restore(jnp.where(finite, values, jnp.nan)).astype(x.dtype)
+        return restore(jnp.where(finite, format.values(fields), jnp.nan)).astype(x.dtype)
 
     def saturated(self, x: Wide) -> Array:
         return jnp.zeros(x.shape, bool)
@@ -40,4 +43,5 @@ class Unpacked:
 
 def group_for(format: PackedFormat, wanted: int, width: int) -> int | None:
     """The largest group, up to `wanted`, that divides a weight's width."""
-    return max((n for n in format.group_sizes if n <= wanted and width % n == 0), default=None)
+    fitting = (n for n in format.group_sizes if n <= wanted and width % max(n, format.block) == 0)
+    return max(fitting, default=None)

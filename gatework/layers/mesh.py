@@ -81,7 +81,7 @@ class Split:
 
 def columns_of(weight: Any) -> int:
     """The pieces that a weight's inputs can be cut into: a group stays on one device."""
-    return weight.shape[-1] // (weight.group_size if isinstance(weight, Quantized) else 1)
+    return weight.shape[-1] // (weight.block if isinstance(weight, Quantized) else 1)
 
 
 def on_mesh[T](mesh: Mesh | None, function: Callable[..., T], *arguments: Any) -> T:

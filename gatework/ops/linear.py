@@ -54,7 +54,7 @@ def gpu_limit(*weights: Weight) -> str | None:
         if not isinstance(weight, Quantized):
             if weight.ndim == 2:
                 return "a dense weight needs no kernel"
-        elif not weight.packed_format.fusable:
+        elif weight.format not in ("q8_0", "affine8", "affine4"):
             return f"the kernel reads q8_0, affine8 and affine4, not {weight.format}"
     return None
 

@@ -30,7 +30,7 @@ def multiply_and_sum(
 ) -> Float[Array, "*batch out"]:
     """In float32. With `experts`, the weight is [E, out, in], and each row names its own."""
     x, width = x.astype(wide(x.dtype)), x.shape[-1]
-    decoded = isinstance(weight, Quantized) and not weight.packed_format.fusable
+    decoded = isinstance(weight, Quantized) and not weight.packed_format.basic
     if decoded or jax.export.is_symbolic_dim(width) or width == 0 or width % _LANES:
         return _whole(x, weight, experts)
     in_lanes = _packed_in_lanes if isinstance(weight, Quantized) else _dense_in_lanes
@@ -45,7 +45,7 @@ def _whole(x: Array, weight: Weight, experts: Experts) -> Array:
     weight = jax.tree.map(lambda leaf: _select(leaf, experts), weight)
     if not isinstance(weight, Quantized):
         return (x[..., None, :] * weight.astype(x.dtype)).sum(axis=-1)
-    if not weight.packed_format.fusable:
+    if not weight.packed_format.basic:
         return (x[..., None, :] * weight.dequantize()).sum(axis=-1)
     # Each group is summed to 8 values before it is scaled.
     slots = 16 // weight.bits

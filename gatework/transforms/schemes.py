@@ -6,6 +6,7 @@ from typing import Any
 
 from flax import nnx
 
+from gatework.formats.packing import RUN
 from gatework.formats.policy import Precision, weight_format, weight_matches
 from gatework.formats.schemes import Scheme, scheme
 from gatework.formats.unpacked import Unpacked, group_for
@@ -40,7 +41,7 @@ def schemes_for(
         wanted = by_narrowest_glob("quantize", paths, resolved)
     else:
         usual = scheme(formats, group_size)
-        routers = usual._replace(format=usual.packed_format.for_routers)
+        routers = Scheme(usual.packed_format.for_routers, max(usual.group_size, RUN))
         wanted = {path: routers if path.endswith(_ROUTERS) else usual for path in paths}
     return fitted("quantize", model, wanted)
 

@@ -1,44 +1,30 @@
 """MLX's affine formats: code * scale + bias, code for code as `mlx.core.quantize` makes them."""
 
-import dataclasses
-import functools
-from collections.abc import Sequence
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from gatework.formats import packing
 from gatework.formats.division import divide
-from gatework.formats.packed.protocol import Fields, Groups, PerGroup
+from gatework.formats.packed.protocol import Fields, FileArrays, Groups, PackedFormat
 
 AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
 _LEAST_SCALE = 1e-7
 
 
-@dataclasses.dataclass(frozen=True)
-class Affine:
-    bits: int
-
+class Affine(PackedFormat):
     group_sizes, default_group_size = GROUP_SIZES, 64
-    has_biases, zero_code = True, 0
-    for_routers = "affine8"
+    has_biases = trainable = True
     file_arrays = "codes", "scales", "biases"
 
-    @property
-    def name(self) -> str:
-        return f"affine{self.bits}"
-
-    @property
-    def fusable(self) -> bool:
-        return self.bits in packing.PLANAR_BITS
+    def __init__(self, bits: int) -> None:
+        self.name, self.bits = f"affine{bits}", bits
 
     def scale_dtype(self, weight: np.dtype) -> np.dtype:
         return weight
 
-    def encode(self, groups: Groups) -> tuple[Groups, PerGroup, PerGroup]:
+    def encode(self, groups: Groups) -> Fields:
         """Code 0 is the group's end of larger magnitude. The scale is nudged so that 0 is exact."""
         top = 2**self.bits - 1
         low, high = groups.min(axis=-1, keepdims=True), groups.max(axis=-1, keepdims=True)
@@ -47,17 +33,13 @@ class Affine:
         steps_to_zero = jnp.rint(divide(anchor, step))
         scales = jnp.where(steps_to_zero == 0, step, divide(anchor, steps_to_zero))
         biases = jnp.where(steps_to_zero == 0, 0, anchor)
-        return jnp.clip(jnp.rint(divide(groups - biases, scales)), 0, top), scales, biases
-
-    def decode(self, codes: Groups, scales: PerGroup, biases: PerGroup | None) -> Groups:
-        assert biases is not None
-        return codes * scales + biases
+        return Fields(self.nearest(groups, scales, biases), scales[..., 0], biases[..., 0])
 
     def to_file(self, fields: Fields) -> tuple[Array, Array, Array]:
         assert fields.biases is not None
-        return _to_stream(fields.codes, self.bits), fields.scales, fields.biases
+        return packing.as_stream(fields.codes, self.bits), fields.scales, fields.biases
 
-    def from_file(self, arrays: Sequence[Array | np.ndarray], group_size: int) -> Fields:
+    def from_file(self, arrays: FileArrays, group_size: int) -> Fields:
         op, (weight, scales, biases) = "Quantized.from_mlx", arrays
         if weight.dtype != np.uint32:
             raise TypeError(f"{op}: weight has dtype {weight.dtype}; pass the packed uint32 words.")
@@ -70,20 +52,7 @@ class Affine:
                     f"{op}: {name} of shape {array.shape} and weight of shape {weight.shape} do "
                     f"not fit bits={self.bits} and group_size={group_size}. Check those two."
                 )
-        return Fields(_from_stream(weight, self.bits), jnp.array(scales), jnp.array(biases))
-
-    def groups_in_file(self, arrays: Sequence[Array | np.ndarray]) -> tuple[int, ...]:
-        return arrays[1].shape
+        return Fields(packing.pack_stream(weight, self.bits), jnp.array(scales), jnp.array(biases))
 
 
 AFFINE = {bits: Affine(bits) for bits in AFFINE_BITS}
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _from_stream(words: Array, bits: int) -> Array:
-    return packing.pack(packing.from_stream(words, bits), bits)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _to_stream(words: Array, bits: int) -> Array:
-    return packing.to_stream(packing.unpack(words, bits), bits)
