@@ -35,7 +35,7 @@ CASES = {name: case for name, case in TPU_CASES.items() if "attention" not in na
 
 @pytest.fixture
 def compile_kernels(tmp_path, monkeypatch):
-    """Gives the assembler's report and the machine code."""
+    """Gives the assembler's report and the machine code. A process compiles a kernel only once."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
 
     def compile_kernels(op, arrays, options):
@@ -47,7 +47,7 @@ def compile_kernels(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_compiles(compile_kernels, name):
+def test_compiles(compile_kernels, tmp_path, name):
     report, _ = compile_kernels(*CASES[name])
     assert "sm_90a" in report
     # The assembler warns when it serialises tensor-core work, or ignores a register budget.
@@ -55,15 +55,12 @@ def test_compiles(compile_kernels, name):
     if not name.endswith(("odd", "largest")):
         spilled = max(map(int, re.findall(r"(\d+) bytes spill", report)))
         assert spilled <= (16 if name.startswith(("sample top_p", "sample_sorted")) else 0)
+    if name in ("sample top_k 1", "sample top_p 1"):
+        assert_finished_reading_on_arrival(*(path.read_text() for path in tmp_path.glob("*.ptx")))
 
 
-@pytest.mark.parametrize("name", ["sample top_k 1", "sample top_p 1"])
-def test_a_warpgroup_has_finished_reading_when_it_arrives_at_the_cluster(
-    compile_kernels, tmp_path, name
-):
-    """One thread arrives for all four warps, and a block that it releases may exit."""
-    compile_kernels(*CASES[name])
-    (ptx,) = (path.read_text() for path in tmp_path.glob("*.ptx"))
+def assert_finished_reading_on_arrival(ptx):
+    """One thread arrives at the cluster for all four warps, and a block that it frees may exit."""
     steps = re.findall(r"mbarrier\.arrive|\bbar(?:rier)?\.sync|\bld\.(?!param)", ptx)
     before = [first for first, then in itertools.pairwise(steps) if then == "mbarrier.arrive"]
     assert before and all(step.endswith("sync") for step in before)
