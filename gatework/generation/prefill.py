@@ -3,9 +3,10 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
+from jaxtyping import Bool, Int32
 
 from gatework.generation.programs import Bound
 from gatework.generation.prompt_cache import Ids, Shelf
@@ -79,9 +80,7 @@ class Stage:
             real[row] = counts[row]
             tokens[row, : counts[row]] = job.ids[job.done :][: counts[row]]
         stale, self.stale = self.stale, np.zeros_like(self.stale)
-        self.cache = self.bound.prefill(
-            self.cache, tokens, real, stale if len(stale) > 1 else None, packed
-        )
+        self.advance(tokens, real, stale if len(stale) > 1 else None, packed)
         for row, job in working:
             job.done += counts[row]
             if self.shelf and job.marks[:1] == [job.done]:
@@ -91,14 +90,24 @@ class Stage:
                 )
                 self.shelf.store(job.ids[: job.done], copy)
 
+    def advance(
+        self,
+        tokens: Int32[np.ndarray, "B T"],
+        counts: Int32[np.ndarray, " B"],
+        stale: Bool[np.ndarray, " B"] | None,
+        packed: int | None,
+    ) -> None:
+        self.cache = self.bound.prefill(self.cache, tokens, counts, stale, packed)
+
 
 class Prefill:
     """Takes jobs in order, a wave at a time. Within a wave it takes them as they pack best."""
 
     def __init__(
-        self, bound: Bound, shelf: Shelf | None, sizes: Sizes, context: int, jobs: Iterable[Job]
+        self, stage: Callable[[int, int], Stage], sizes: Sizes, context: int, jobs: Iterable[Job]
     ) -> None:
-        self.bound, self.shelf, self.sizes, self.context = bound, shelf, sizes, context
+        """`stage` makes one, of so many rows and such a capacity."""
+        self.new_stage, self.sizes, self.context = stage, sizes, context
         self._waves = itertools.batched(jobs, sizes.rows)
         self._wave: collections.deque[Job] = collections.deque()  # shortest first
         self._together: Stage | None = None
@@ -127,7 +136,7 @@ class Prefill:
         # With one row, this cache goes on to decode as it is.
         alone = capacity_for(1, len(job.ids), self.context)
         capacity = self.sizes.capacity if self.sizes.rows == 1 else alone
-        stage = Stage(self.bound, self.shelf, 1, capacity)
+        stage = self.new_stage(1, capacity)
         stage.begin(job)
         while job.stretch:
             piece = piece_for(job.stretch, capacity)
@@ -138,7 +147,7 @@ class Prefill:
         """Fills the free rows, and feeds them. False if no work is left."""
         if not (self._waiting() or self._together):
             return False
-        stage = self._together or Stage(self.bound, self.shelf, group.rows, group.capacity)
+        stage = self._together or self.new_stage(group.rows, group.capacity)
         self._together, room = stage, (group.packed or group.rows) * group.piece
         while (free := stage.jobs.count(None)) and self._waiting():
             if len(self._wave[-1].ids) > group.capacity:

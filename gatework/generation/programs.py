@@ -1,6 +1,8 @@
 """The compiled programs of generation."""
 
 import functools
+import inspect
+import threading
 import weakref
 from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple
@@ -28,6 +30,10 @@ from gatework.pallas_kernels.arrays import in_sorting_order
 type Carry = tuple[Cache, Int32[Array, " B"], History, Scores | None]
 type Burst = tuple[Int32[Array, "*steps B"], Scores | None]
 
+# Threads take turns, a call at a time. XLA's CUDA graphs have failed when two launched at once,
+# and the devices of a mesh must all get their programs in one order.
+LAUNCHING = threading.RLock()
+
 
 class RowArrays(NamedTuple):
     """What a step needs of each row, besides its cache. Every array has the rows first."""
@@ -54,24 +60,26 @@ class Programs(NamedTuple):
     copy_row: Any
 
 
+def program_of(structure: Any, step: Callable[..., Any], **settings: Any) -> Any:
+    """`step(model, ...)` under jit. `structure` is that of a model, or of it and its patches."""
+    takes_tap = "tap" in inspect.signature(step).parameters
+
+    def on_whole(whole: Any, *arguments: Any) -> Any:
+        model, patches = whole if isinstance(whole, tuple) else (whole, None)
+        return step(model, *arguments, **({"tap": tap_for(patches)} if takes_tap else {}))
+
+    def program(weights: list[Array], *arguments: Any) -> Any:
+        whole = structure.unflatten(weights)
+        mesh = (whole[0] if isinstance(whole, tuple) else whole).mesh
+        return on_mesh(mesh, on_whole, whole, *arguments)
+
+    program.__name__ = step.__name__
+    return jax.jit(program, compiler_options=COMPILER_OPTIONS, **settings)
+
+
 @functools.lru_cache(maxsize=16)
 def programs_for(structure: Any) -> Programs:
-    """`structure` is that of a model, or of a model and its patches."""
-
-    def jit(step: Callable[..., Any], **settings: Any) -> Any:
-        def on_whole(whole: Any, *arguments: Any) -> Any:
-            model, patches = whole if isinstance(whole, tuple) else (whole, None)
-            tapped = {"tap": tap_for(patches)} if step in (prefill, decode) else {}
-            return step(model, *arguments, **tapped)
-
-        def program(weights: list[Array], *arguments: Any) -> Any:
-            whole = structure.unflatten(weights)
-            mesh = (whole[0] if isinstance(whole, tuple) else whole).mesh
-            return on_mesh(mesh, on_whole, whole, *arguments)
-
-        program.__name__ = step.__name__
-        return jax.jit(program, compiler_options=COMPILER_OPTIONS, **settings)
-
+    jit = functools.partial(program_of, structure)
     return Programs(
         jit(start, static_argnums=(1, 2, 3)),
         jit(prefill, donate_argnums=1, static_argnums=5),

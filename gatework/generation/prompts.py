@@ -17,6 +17,15 @@ def is_one_prompt(prompt: object) -> bool:
     return _is_chat(prompt) or _is_ids(prompt)
 
 
+def require_tokenizer(op: str, tokenizer: Any, arguments: str) -> None:
+    """Or None. `arguments` are those that follow it in the call."""
+    if tokenizer is not None and not hasattr(tokenizer, "eos_token_id"):
+        raise TypeError(
+            f"{op}: tokenizer is a {type(tokenizer).__name__}, not a transformers one. "
+            f"Call {op}(model, tokenizer, {arguments})."
+        )
+
+
 def encode(op: str, tokenizer: Any, prompt: Any, chat_options: Mapping[str, Any]) -> list[int]:
     if _is_ids(prompt):
         return np.asarray(prompt).tolist()
@@ -32,8 +41,43 @@ def encode(op: str, tokenizer: Any, prompt: Any, chat_options: Mapping[str, Any]
             f"{op}: a prompt is a string, a list of {{'role': ..., 'content': ...}} messages or a "
             f"list of ids, and not empty; this is {prompt!r:.60}."
         )
-    text = _rendered(op, tokenizer, [_with_text(op, message) for message in prompt], chat_options)
+    text = rendered(op, tokenizer, [_with_text(op, message) for message in prompt], chat_options)
     return tokenizer.encode(text, add_special_tokens=False)  # the template writes them itself
+
+
+def encode_pair(
+    op: str, tokenizer: Any, context: Any, continuation: Any, chat_options: Mapping[str, Any]
+) -> tuple[list[int], list[int]]:
+    """Two strings are cut into ids as lm-evaluation-harness cuts them, so that scores compare."""
+    if not (isinstance(continuation, str) or _is_ids(continuation)):
+        raise TypeError(
+            f"{op}: a continuation is a string or a list of ids, and not empty; this is "
+            f"{continuation!r:.60}."
+        )
+    if isinstance(context, str) and isinstance(continuation, str):
+        # A space belongs to the word after it, so the context gives up those that it ends in.
+        whole, context = context + continuation, context.rstrip()
+        if context:
+            own = encode(op, tokenizer, context, {})
+            return own, encode(op, tokenizer, whole, {})[len(own) :]
+        continuation = whole
+    if not isinstance(continuation, str):
+        ids = np.asarray(continuation).tolist()
+    elif tokenizer is None:
+        raise ValueError(f"{op}: tokenizer is None. Pass one, or continuations that are ids.")
+    else:
+        ids = tokenizer.encode(continuation, add_special_tokens=False)
+    if not isinstance(context, str) or context:
+        return encode(op, tokenizer, context, chat_options), ids
+    return [first := opening_token(op, tokenizer)], ids[ids[:1] == [first] :]
+
+
+def opening_token(op: str, tokenizer: Any) -> int:
+    """What a text's first token is predicted from."""
+    tokens = (getattr(tokenizer, name, None) for name in ("bos_token_id", "eos_token_id"))
+    if (token := next((token for token in tokens if token is not None), None)) is None:
+        raise ValueError(f"{op}: an empty context needs a tokenizer with a BOS or an EOS token.")
+    return token
 
 
 def _is_ids(prompt: Any) -> bool:
@@ -67,8 +111,8 @@ def _with_text(op: str, message: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**message, "content": "".join(texts)}
 
 
-def _rendered(
-    op: str, tokenizer: Any, chat: list[Mapping[str, Any]], chat_options: Mapping[str, Any]
+def rendered(
+    op: str, tokenizer: Any, chat: Sequence[Mapping[str, Any]], chat_options: Mapping[str, Any]
 ) -> str:
     if not (tokenizer.chat_template or chat_options.get("chat_template")):
         raise ValueError(f"{op}: the tokenizer has no chat template; pass a string (or --raw).")

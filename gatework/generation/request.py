@@ -34,11 +34,12 @@ class Request:
         check_runnable(op, model.backend, ())
         if not isinstance(prompts, Iterable):
             raise TypeError(f"{op}: prompts={prompts!r} must be a list of lists of ids.")
-        self.op, self.model = op, model
+        self.op, self.model, self.ends = op, model, ends
         self.prompts = [self._checked(index, prompt) for index, prompt in enumerate(prompts)]
         lengths = [*map(len, self.prompts)]
         settings = Settings(op, model, len(lengths), options)
         self.n = checks.count(op, "n", settings.given.get("n", 1), minimum=1)
+        self.grouped = "n" in settings.given  # even n=1 gives a list for each prompt
         if (batch_size := settings.given.get("batch_size")) is not None:
             batch_size = checks.count(op, "batch_size", batch_size, minimum=1)
         if logprobs is not None and checks.count(op, "logprobs", logprobs, 0) > model.vocabulary:

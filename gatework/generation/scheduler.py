@@ -1,13 +1,14 @@
 """Runs any number of prompts through a fixed set of rows, and refills each row as it finishes."""
 
 import collections
+import functools
 from collections.abc import Iterator, Set
 
 import jax
 import numpy as np
 
 from gatework.generation.batch import Batch, Seat
-from gatework.generation.prefill import Job, Prefill
+from gatework.generation.prefill import Job, Prefill, Stage
 from gatework.generation.programs import Bound, Burst
 from gatework.generation.prompt_cache import Shelf
 from gatework.generation.request import Request
@@ -25,7 +26,8 @@ def run(
 
     Every choice follows from the request and the tokens, so a call repeats, and hosts agree.
     """
-    prefill = Prefill(bound, shelf, sizes, request.model.context, _jobs(request))
+    stages = functools.partial(Stage, bound, shelf)
+    prefill = Prefill(stages, sizes, request.model.context, _jobs(request))
     batch = Batch(bound, request, sizes)
     coming: tuple[Burst, list[Seat]] | None = None
     while True:
@@ -56,7 +58,7 @@ def store_answers(
             if answer and shelf.longest(prompt[:-1])[0] == len(prompt) - 1:
                 yield Job(np.concatenate([prompt, answer])[:-1], collections.deque())
 
-    Prefill(bound, shelf, sizes, request.model.context, jobs()).ready()
+    Prefill(functools.partial(Stage, bound, shelf), sizes, request.model.context, jobs()).ready()
 
 
 def _jobs(request: Request) -> Iterator[Job]:

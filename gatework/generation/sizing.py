@@ -67,7 +67,7 @@ def sizes_for(
     for_token, for_row = growing / capacity, bytes_of(cache) - growing
     plain, patched = patches is not None, patches.sites if patches else ()
     # In a group, where a prompt's pieces end depends on the other prompts.
-    alone = len(lengths) == 1 or changes_states(model, patched)
+    alone = changes_states(model, patched)
     pages = growing and not plain and model.backend != "tpu"  # whose kernel reads whole rows
 
     def with_rows(rows: int) -> Sizes:

@@ -12,7 +12,8 @@ from jaxtyping import Float, Int32
 from gatework.generation import defaults
 from gatework.generation.lengths import Ends, end_tokens
 from gatework.generation.options import Options
-from gatework.generation.prompts import Prompt, encode, is_one_prompt
+from gatework.generation.prompts import Prompt, encode, is_one_prompt, require_tokenizer
+from gatework.generation.request import Request
 from gatework.generation.spelling import Spelling
 from gatework.generation.tokens import Decoding
 from gatework.generation.transcript import Transcript
@@ -71,16 +72,12 @@ class TextDecoding:
         **options: Unpack[Options],
     ) -> None:
         require_model(op, model)
-        if tokenizer is not None and not hasattr(tokenizer, "eos_token_id"):
-            raise TypeError(
-                f"{op}: tokenizer is a {type(tokenizer).__name__}, not a transformers one. "
-                f"Call {op}(model, tokenizer, prompt)."
-            )
+        require_tokenizer(op, tokenizer, "prompt")
         checks.one_of(op, "special_tokens", special_tokens, (False, True))
         stops = _stop_strings(op, model, stop, tokenizer)
         ids = [encode(op, tokenizer, prompt, chat_options or {}) for prompt in prompts]
         ends = end_tokens(op, model, eos, tokenizer)
-        self._decoding = Decoding(op, model, ids, options, ends, logprobs)
+        self._decoding = Decoding(Request(op, model, ids, options, ends, logprobs))
         self._has_text, spelling = tokenizer is not None, Spelling(tokenizer, ends, special_tokens)
         samples = range(self._decoding.request.n)
         self._transcripts = [Transcript(spelling, p, ends, stops) for p in ids for _ in samples]

@@ -1,53 +1,36 @@
 """Generation from ids to ids."""
 
-import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Unpack
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
-from gatework.generation import defaults, disk_cache, scheduler
+from gatework.generation import defaults, disk_cache, progress, scheduler
 from gatework.generation.lengths import end_tokens
 from gatework.generation.options import Options
-from gatework.generation.programs import Bound, programs_for
+from gatework.generation.programs import LAUNCHING, Bound, programs_for
 from gatework.generation.prompt_cache import Shelf
 from gatework.generation.request import Request
 from gatework.generation.scores import Scores, blank_scores
 from gatework.generation.sizing import sizes_for
 from gatework.layers.decoder import Decoder, require_model
 
-# Threads take turns, a call at a time. XLA's CUDA graphs have failed when two launched at once,
-# and the devices of a mesh must all get their programs in one order.
-_LAUNCHING = threading.RLock()
-_SECONDS_BEFORE_A_BAR = 2
-
 
 class Decoding:
     """Iterating gives (sample, token), until every sample is in `finished`."""
 
-    def __init__(
-        self,
-        op: str,
-        model: Decoder,
-        prompts: Any,
-        options: Options,
-        ends: Collection[int] = (),
-        logprobs: int | None = None,
-    ) -> None:
-        self.request = request = Request(op, model, prompts, options, ends, logprobs)
+    def __init__(self, request: Request) -> None:
+        self.request = request
         self.finished = {sample for sample, limit in enumerate(request.limits) if not limit}
         self.tokens: list[list[int]] = [[] for _ in request.limits]
         self._scores: list[list[Scores]] = [[] for _ in request.limits]
-        self._ends, self._grouped = ends, options.get("n") is not None
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         limits, bursts = self.request.limits, self._run()
-        looks = {"desc": "Generating", "unit": " answers", "delay": _SECONDS_BEFORE_A_BAR}
-        with tqdm(total=len(limits), leave=False, disable=len(limits) < 2, **looks) as bar:
+        with progress.bar("Generating", len(limits), "answers") as bar:
             while True:
-                with _LAUNCHING:
+                with LAUNCHING:
                     steps = next(bursts, None)
                 if steps is None:
                     return
@@ -58,15 +41,15 @@ class Decoding:
                         raise self._no_token(sample)
                     self.tokens[sample].append(token)
                     self._scores[sample] += [] if scores is None else [scores]
-                    if token in self._ends or len(self.tokens[sample]) == limits[sample]:
+                    if token in self.request.ends or len(self.tokens[sample]) == limits[sample]:
                         self.finished.add(sample)
                     yield sample, token
                 bar.update(len(self.finished) - bar.n)
 
     def by_prompt[T](self, results: list[T]) -> list[T] | list[list[T]]:
         """With `n`, a list for each prompt."""
-        n = self.request.n
-        return [results[s : s + n] for s in range(0, len(results), n)] if self._grouped else results
+        n, grouped = self.request.n, self.request.grouped
+        return [results[s : s + n] for s in range(0, len(results), n)] if grouped else results
 
     def scores_of(self, sample: int) -> Scores | None:
         """As NumPy arrays."""
@@ -122,7 +105,7 @@ def generate_tokens(
     """
     require_model("generate_tokens", model)
     ends = end_tokens("generate_tokens", model, eos)
-    decoding = Decoding("generate_tokens", model, prompts, options, ends)
+    decoding = Decoding(Request("generate_tokens", model, prompts, options, ends))
     if "stop_strings" in defaults.stored(model):
         defaults.not_applied("stop_strings", " to ids; use generate")
     for _ in decoding:

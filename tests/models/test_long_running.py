@@ -56,7 +56,7 @@ def test_threads_get_what_they_get_alone(model, tokenizer):
 
 def test_a_paused_stream_holds_up_no_other_call(model):
     options = {"max_new_tokens": 20, "temperature": 2.0, "seed": 0}
-    paused = iter(engine.Decoding("stream", model, [[1]], options))
+    paused = iter(engine.Decoding(engine.Request("stream", model, [[1]], options)))
     start = next(paused)
     [whole] = gw.generate_tokens(model, [[1]], eos=(), **options)
     assert [token for _, token in (start, *paused)] == whole

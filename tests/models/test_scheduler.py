@@ -167,7 +167,7 @@ def test_ten_thousand_prompts_leave_memory_and_programs_flat(model):
     def run(count):
         lengths = np.random.default_rng(0).lognormal(2, 1, 200).clip(1, 60).astype(int)
         prompts = uneven(256, [300, *np.resize(lengths, count)])
-        decoding = engine.Decoding("test", model, prompts, options)
+        decoding = engine.Decoding(engine.Request("test", model, prompts, options))
         for step, _ in enumerate(decoding):
             if step % 2000 == 1000:
                 gc.collect()
