@@ -44,7 +44,10 @@ def with_its_mark(page):
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if page.stem in ("generation", "evaluation"):  # their programs are slow to compile at full depth
+    if page.stem in (
+        "generation",
+        "evaluation",
+    ):  # their programs are slow to compile at full depth
         monkeypatch.setattr(gw, "load", functools.partial(with_two_layers, gw.load))
     with registry_restored():
         exec(compile("\n".join(examples(page)), page.name, "exec"), {})

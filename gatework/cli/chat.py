@@ -20,7 +20,7 @@ def chat(*, model: Model, system: System = None, options: dict[str, Any], load: 
     """
     from gatework.generation.text import TextDecoding  # here, so that --help needs no JAX
 
-    loaded, cache = load(model), gw.PromptCache()
+    options = options | load(model) | {"cache": gw.PromptCache()}
     history = opening = [] if system is None else [{"role": "system", "content": system}]
     while (line := _asked()) is not None:
         if line.strip() == _CLEAR:
@@ -28,7 +28,7 @@ def chat(*, model: Model, system: System = None, options: dict[str, Any], load: 
         elif line.strip():
             messages = [*history, {"role": "user", "content": line}]
             try:
-                decoding = TextDecoding("chat", *loaded, [messages], cache=cache, **options)
+                decoding = TextDecoding("chat", prompts=[messages], **options)
                 answer = show_as_it_comes(decoding).text or ""
             except (ValueError, MemoryError) as error:
                 if history is opening or not sys.stdin.isatty():

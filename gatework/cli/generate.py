@@ -49,7 +49,7 @@ def generate(
     prompts = [_prompt(line.prompt, raw, system) for line in lines]
     options = records.with_their_options(options, lines) | {"batch_size": batch_size}
     options |= {"n": n if n > 1 else None, "logprobs": logprobs}
-    decoding = TextDecoding("generate", *load(model), prompts, **options)
+    decoding = TextDecoding("generate", prompts=prompts, **load(model), **options)
     if json or jsonl:
         for sample, result in enumerate(decoding.in_order()):
             print_json(lines[sample // n].labels | _entries(result))
@@ -92,4 +92,6 @@ def _speed(result: "gw.Generation") -> str:
         parts.append(f"the first after {result.first_token_seconds:.1f} s")
     if result.tokens_per_second is not None:
         parts.append(f"then {result.tokens_per_second:.1f} tokens/s")
+    if result.accepted_share is not None:
+        parts.append(f"{result.accepted_share:.0%} of {result.drafted_tokens} drafted accepted")
     return ", ".join(parts)

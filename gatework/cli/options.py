@@ -11,7 +11,7 @@ import gatework as gw
 from gatework.cli.arguments import Dtype, Quantize, Revision
 
 type Command = Callable[..., None]
-type Loader = Callable[[str], tuple[Any, Any]]
+type Loader = Callable[[str], dict[str, Any]]  # gives keywords of generation
 
 System = Annotated[str | None, typer.Option(help="A system message.")]
 
@@ -45,15 +45,19 @@ def loader(
     quantize: Quantize = None,
     backend: Annotated[str, typer.Option(help="auto, xla, gpu or tpu.")] = "auto",
     revision: Revision = None,
+    draft: Annotated[
+        str | None, typer.Option(help="lookup, or a smaller model with the same tokens.")
+    ] = None,
 ) -> Loader:
     """Loading is slow, so a command calls this once it has checked its input."""
     options: dict[str, Any] = {"dtype": dtype, "quantize": quantize, "backend": backend}
 
-    def load(model: str) -> tuple[Any, Any]:
+    def load(model: str) -> dict[str, Any]:
         loaded, tokenizer = gw.load(model, revision=revision, **options)
         if tokenizer is None:
             raise ValueError(f"{model} has no tokenizer; pass ids to gatework.generate.")
-        return loaded, tokenizer
+        proposer = draft if draft in (None, "lookup") else gw.load(draft, **options)[0]
+        return {"model": loaded, "tokenizer": tokenizer, "draft": proposer}
 
     return load
 
@@ -75,6 +79,9 @@ def keywords(
     ] = None,
     suppress_tokens: Annotated[
         list[int] | None, typer.Option(metavar="ID", help="May repeat.")
+    ] = None,
+    draft_tokens: Annotated[
+        int | None, typer.Option(min=1, help="That --draft proposes at a time. Default: 4.")
     ] = None,
     special_tokens: Annotated[
         bool, typer.Option("--special-tokens", help="Keep them in the text.")

@@ -12,7 +12,10 @@ _FOR_EACH_PROMPT = (
     *("max_new_tokens", "min_new_tokens", "temperature", "top_p", "min_p", "seed"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
-_FOR_THE_CALL = {"top_k", "stop", "logit_bias", "suppress_tokens", "special_tokens", "n"}
+_FOR_THE_CALL = {
+    *("top_k", "stop", "logit_bias", "suppress_tokens", "special_tokens", "n"),
+    "draft_tokens",
+}
 
 
 class Record(NamedTuple):

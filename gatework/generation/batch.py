@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from gatework.generation.checking import blank_checked
 from gatework.generation.prefill import Stage
 from gatework.generation.programs import Bound, Burst, RowArrays, overwritten
 from gatework.generation.request import Request
@@ -35,7 +36,9 @@ class Batch:
         # A row that nobody is in still computes, so it starts with real settings.
         arrays = request.arrays_of([0] * sizes.rows, sizes.capacity)
         k, vocabulary = request.logprobs, request.model.vocabulary
-        scores = None if k is None else blank_scores(sizes.rows, k, vocabulary)
+        scores: Any = None if k is None else blank_scores(sizes.rows, k, vocabulary)
+        if request.drafted:
+            scores = blank_checked(sizes.rows, request.places, scores)
         spare = jax.tree.map(lambda array: array[None], (arrays.last, scores))
         shared = jax.tree.map(lambda _: None, arrays).in_rules(request.rules)
         self._arrays: RowArrays
@@ -112,7 +115,7 @@ class Batch:
     def _seat(self, sample: int) -> int:
         """Gives the sample a row and its pages, or gives -1."""
         limit = self.request.limits[sample]
-        count = pages_for(len(self.request.prompt_of(sample)) + limit) if self.sizes.pool else 0
+        count = pages_for(self.request.need_of(sample)) if self.sizes.pool else 0
         rows = (row for row in range(self.sizes.rows) if row not in self.samples)
         if (row := next((row for row in rows if len(self._pages_of(row)) >= count), -1)) >= 0:
             self.samples[row], self._left[row] = sample, limit

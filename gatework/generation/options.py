@@ -1,7 +1,7 @@
 """A call's keywords, over the checkpoint's defaults."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 from jaxtyping import Array, Float, Int32
@@ -38,6 +38,8 @@ class Options(TypedDict, total=False):
     batch_size: int | None
     cache: PromptCache | None
     patch: PatchLike | None
+    draft: Literal["lookup"] | Decoder | None
+    draft_tokens: int | None
 
 
 class Settings:

@@ -33,6 +33,8 @@ type Burst = tuple[Int32[Array, "*steps B"], Scores | None]
 # Threads take turns, a call at a time. XLA's CUDA graphs have failed when two launched at once,
 # and the devices of a mesh must all get their programs in one order.
 LAUNCHING = threading.RLock()
+# The old scores are never read, and are kept only to be written over.
+DECODE_SETTINGS = {"donate_argnums": (1, 2, 6, 7), "static_argnums": 4, "keep_unused": True}
 
 
 class RowArrays(NamedTuple):
@@ -83,8 +85,7 @@ def programs_for(structure: Any) -> Programs:
     return Programs(
         jit(start, static_argnums=(1, 2, 3)),
         jit(prefill, donate_argnums=1, static_argnums=5),
-        # The old scores are never read, and are kept only to be written over.
-        jit(decode, donate_argnums=(1, 2, 6, 7), static_argnums=4, keep_unused=True),
+        jit(decode, **DECODE_SETTINGS),
         jit(move, donate_argnums=(1, 5)),
         jit(copy_row, static_argnums=3),
     )
@@ -110,7 +111,8 @@ class Bound:
         return cache if self.model.mesh or not self._place else jax.device_put(cache, self._place)
 
     def row_shapes(self, capacity: int) -> Cache:
-        known, key = _ROW_SHAPES.setdefault(self._start, {}), (self.model.dtype, capacity)
+        dtypes = tuple(getattr(weight, "dtype", None) for weight in self.weights)
+        known, key = _ROW_SHAPES.setdefault(self._start, {}), (dtypes, capacity)
         if key not in known:  # finding them takes as long as a short prefill
             known[key] = self._start.eval_shape(self.weights, 1, capacity, None)
         return known[key]
@@ -175,24 +177,31 @@ def decode(
 ) -> tuple[Carry, Burst | None]:
     """Gives what the next call takes, in the same memory, and a burst if it is of several steps."""
     split = Split(model.mesh, batch=len(last))
-    choose = split.map(functools.partial(_choose, model.backend, top_k), ("batch",) * 3, "batch")
+    chosen = split.map(functools.partial(choose, model.backend, top_k), ("batch",) * 3, "batch")
 
     def step(carry: Carry, _: None) -> tuple[Carry, Burst]:
         cache, last, history, scores = carry
         logits, cache = _next_logits(model, cache, last, tap)
-        tokens = choose(steered(logits, cache.lengths, rules, history), cache.lengths, draws)
+        tokens = chosen(steered(logits, cache.lengths, rules, history), cache.lengths, draws)
         tokens = split.constrain(tokens, "")  # every host reads every row
         if scores is not None:
             score = functools.partial(scored, scores.top_tokens.shape[-1])
             new = split.map(score, ("batch",) * 2, "batch")(logits, tokens)
-            scores = split.constrain(jax.tree.map(_in_place_of, scores, new), "")
+            scores = split.constrain(jax.tree.map(in_place_of, scores, new), "")
         history = split.constrain(extended(history, cache.lengths, tokens), "")
         return (cache, tokens, history, scores), (tokens, scores)
 
+    return in_a_burst(model, model.placed, step, (cache, last, history, scores))
+
+
+def in_a_burst(
+    model: Decoder, placed: Callable[[Cache], Cache], step: Callable[..., Any], carry: Any
+) -> tuple[Any, Any]:
+    """`carry` starts with the cache. A single step gives no burst, since the carry holds it."""
     if (steps := burst_length(model)) == 1:
-        return step((cache, last, history, scores), None)[0], None
-    carry, burst = lax.scan(step, (cache, last, history, scores), length=steps)
-    return (model.placed(carry[0]), *split.constrain(carry[1:], "")), split.constrain(burst, "")
+        return step(carry, None)[0], None
+    split, (carry, burst) = Split(model.mesh), lax.scan(step, carry, length=steps)
+    return (placed(carry[0]), *split.constrain(carry[1:], "")), split.constrain(burst, "")
 
 
 @functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
@@ -201,7 +210,7 @@ def overwritten(spare: Burst, step: Burst) -> Burst:
     return jax.tree.map(lambda old, new: new + jnp.zeros_like(old), spare, step)
 
 
-def _in_place_of(old: Array, new: Array) -> Array:
+def in_place_of(old: Array, new: Array) -> Array:
     """jit drops an argument that is never read, and would then allocate a buffer for `new`."""
     return lax.dynamic_update_slice(old, new, (0,) * old.ndim)
 
@@ -216,7 +225,7 @@ def _next_logits(
         return model.logits(x[:, 0]) if tap is None else model.logits(x, tap)[:, 0], cache
 
 
-def _choose(
+def choose(
     backend: Backend, top_k: int, logits: Array, lengths: Array, draws: Draws | None
 ) -> Int32[Array, " B"]:
     if draws is None:

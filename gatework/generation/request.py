@@ -1,5 +1,6 @@
 """A call's prompts and options, checked, and laid out for each sample."""
 
+import collections
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from gatework.generation import defaults, sampling
+from gatework.generation.drafts import drafted_for
 from gatework.generation.lengths import most_new_tokens
 from gatework.generation.options import Options, Settings
 from gatework.generation.programs import RowArrays
@@ -48,10 +50,13 @@ class Request:
             raise TypeError(f"{op}: cache is a {type(cache).__name__}; pass a gw.PromptCache.")
         self.batch_size, self.logprobs, self.cache = batch_size, logprobs, cache
         self.patches = checked_patch(op, model, settings.given.get("patch"))
+        self.drafted = drafted_for(settings, self.patches)
         self.draws, self.top_k = sampling.resolve(settings, self.n)
         self.limits: list[int] = np.repeat(most_new_tokens(settings, lengths), self.n).tolist()
         self.rules = rules_for(settings, lengths, ends)
         self.cached_tokens = [0] * len(self.limits)
+        # With a draft, for each new token: how many drafted ones it accepted, and rejected.
+        self.verdicts: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
         if model.mesh is not None and model.mesh.is_multi_process and self.prompts:
             self.draws = multihost_utils.broadcast_one_to_all(self.draws)  # each drew its own seed
         defaults.warn_of_the_rest(model)
@@ -59,14 +64,25 @@ class Request:
     def prompt_of(self, sample: int) -> Ids:
         return self.prompts[sample // self.n]
 
+    @property
+    def places(self) -> int:
+        """The tokens of a row that one step takes."""
+        return 1 + (self.drafted.tokens if self.drafted else 0)
+
+    def need_of(self, sample: int) -> int:
+        """The most tokens that its row may come to, with drafts that pass its limit."""
+        most = len(self.prompt_of(sample)) + self.limits[sample] + self.places - 1
+        return min(most, self.model.context)
+
     def arrays_of(self, samples: Sequence[int], capacity: int) -> RowArrays:
         """What rows start with, as NumPy arrays."""
         prompts, places = [*map(self.prompt_of, samples)], np.array(samples)
         last: Any = np.array([prompt[-1] for prompt in prompts], np.int32)
         by_prompt = tuple(ban.until for ban in self.rules.bans), self.rules.penalties
+        lookup = self.drafted is not None and self.drafted.draft is None
         return RowArrays(
             last,
-            history_for(self.rules, prompts, self.model.vocabulary, capacity),
+            history_for(self.rules, prompts, self.model.vocabulary, capacity, lookup),
             jax.tree.map(lambda x: x[places], self.draws),
             *jax.tree.map(lambda x: x[places // self.n], by_prompt),
         )

@@ -44,7 +44,11 @@ def rules_for(settings: Settings, lengths: Sequence[int], ends: Collection[int])
 
 
 def history_for(
-    rules: Rules, prompts: Sequence[np.ndarray], vocabulary: int, capacity: int
+    rules: Rules,
+    prompts: Sequence[np.ndarray],
+    vocabulary: int,
+    capacity: int,
+    lookup: bool = False,
 ) -> History:
     """Before the first new token."""
     tally: Any = None
@@ -53,7 +57,7 @@ def history_for(
         tally = np.zeros((len(prompts), vocabulary), np.int32)
         for row, prompt in zip(tally, prompts, strict=True):
             row[prompt] = 1
-    if rules.processor is not None:
+    if rules.processor is not None or lookup:
         tokens = np.array([np.pad(row, (0, capacity - len(row))) for row in prompts], np.int32)
     return History(tally, tokens)
 

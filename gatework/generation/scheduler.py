@@ -2,7 +2,9 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Iterator, Set
+from typing import Any
 
 import jax
 import numpy as np
@@ -38,7 +40,7 @@ def run(
         # The device starts on the next tokens before we read these.
         ready, coming = coming, batch.step() if batch.samples else None
         if ready is not None:
-            yield _steps(*ready)
+            yield _checked_steps(request, *ready) if request.drafted else _steps(*ready)
         elif coming is None:
             return
 
@@ -79,3 +81,19 @@ def _steps(burst: Burst, seats: list[Seat]) -> list[Step]:
         for row, sample, steps in seats
         if step < steps
     ]
+
+
+def _checked_steps(request: Request, burst: Any, seats: list[Seat]) -> list[Step]:
+    """With a draft, a step gives one token or more. The caller drops those past a row's end."""
+    tokens, scores, proposed, accepted = jax.tree.map(np.array, burst[1])
+    tokens, proposed, accepted = tokens.tolist(), proposed.tolist(), accepted.tolist()
+    steps: list[Step] = []
+    for step, (row, sample, counted) in itertools.product(range(len(tokens)), seats):
+        if step >= counted:
+            continue
+        right = accepted[step][row]
+        request.verdicts[sample] += [(1, 0)] * right + [(0, proposed[step][row] - right)]
+        for place, token in enumerate(tokens[step][row][: right + 1]):
+            own = scores and Scores(*(x[step, row, place].copy() for x in scores))
+            steps.append((sample, token, own))
+    return steps

@@ -54,12 +54,14 @@ def sizes_for(
     needs: Sequence[int],
     batch_size: int | None,
     patches: Patches | None,
+    places: int = 1,
 ) -> Sizes:
     """
     Args:
         lengths: of each prompt.
         needs: the most tokens that each sample may come to.
         patches: rule out pages and packing, whose layouts a patch should not see.
+        places: the tokens of a row that one step takes.
     """
     model, needs = bound.model, sorted(needs, reverse=True)
     cache = bound.row_shapes(capacity := capacity_for(1, needs[0], model.context))
@@ -84,7 +86,7 @@ def sizes_for(
             rows, tokens = rows + sizes.group.rows, tokens + sizes.group.rows * sizes.group.capacity
         if sizes.rows > 1 and max(lengths) > (sizes.group.capacity if sizes.group else 0):
             rows, tokens = rows + 1, tokens + capacity_for(1, max(lengths), model.context)
-        step = sizes.rows * model.vocabulary * _STEP_BYTES_FOR_A_LOGIT
+        step = sizes.rows * places * model.vocabulary * _STEP_BYTES_FOR_A_LOGIT
         return rows * for_row + tokens * for_token + step
 
     free, devices = _free_bytes(bound), model.mesh.size if model.mesh else 1

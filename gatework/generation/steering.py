@@ -41,7 +41,7 @@ class History(NamedTuple):
 
     # For penalties: twice a token's count among the new ones, plus 1 if the prompt has it.
     tally: Int32[Array, "B vocabulary"] | None = None
-    tokens: Int32[Array, "B capacity"] | None = None  # for a processor
+    tokens: Int32[Array, "B capacity"] | None = None  # for a processor, or a draft by lookup
 
 
 def steered(

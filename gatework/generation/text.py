@@ -37,6 +37,8 @@ class Generation:
         top_tokens: the k likeliest tokens at each step, best first.
         top_logprobs: their log probabilities.
         cached_tokens: the prompt's tokens that came from a `PromptCache`.
+        drafted_tokens: those that a draft proposed.
+        accepted_share: the part of them that the model took; None if there were none.
     """
 
     text: str | None
@@ -53,6 +55,8 @@ class Generation:
         default=None, compare=False
     )
     cached_tokens: int = dataclasses.field(default=0, compare=False)
+    drafted_tokens: int = dataclasses.field(default=0, compare=False)
+    accepted_share: float | None = dataclasses.field(default=None, compare=False)
 
 
 class TextDecoding:
@@ -108,6 +112,8 @@ class TextDecoding:
         transcript, times = self._transcripts[row], self._times.get(row)
         request, later = self._decoding.request, len(transcript.tokens) - 1
         scores: Any = self._decoding.scores_of(row) or (None,) * 3
+        verdicts = request.verdicts.get(row, [])[: len(transcript.tokens)]
+        accepted, drafted = sum(right for right, _ in verdicts), sum(map(sum, verdicts))
         return Generation(
             transcript.text if self._has_text else None,
             transcript.tokens,
@@ -119,6 +125,8 @@ class TextDecoding:
             scores[1],
             scores[2],
             request.cached_tokens[row],
+            drafted,
+            accepted / drafted if drafted else None,
         )
 
 
@@ -154,6 +162,8 @@ def generate(
             `processor`: a JAX function from one row's tokens, length and logits to its logits.
             `n`: samples for each prompt, which then gives a list. `batch_size`: the most rows in
             flight. `cache`: a `PromptCache`. `patch`: as in `capture`, at every step.
+            `draft`: "lookup" or a smaller model, which proposes `draft_tokens` (4) for each step
+            to check. That changes the speed, and no token.
     """
     single = is_one_prompt(prompt)
     prompts: Any = [prompt] if single else prompt

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Unpack
 
 import jax
-import numpy as np
 
 from gatework.generation import defaults, disk_cache, progress, scheduler
+from gatework.generation.checking import programs_with_drafts
 from gatework.generation.lengths import end_tokens
 from gatework.generation.options import Options
 from gatework.generation.programs import LAUNCHING, Bound, programs_for
@@ -72,17 +72,18 @@ class Decoding:
         )
 
     def _run(self) -> Iterator[list[scheduler.Step]]:
-        request, limits = self.request, np.array(self.request.limits)
-        if not limits.any():
+        request = self.request
+        if not any(request.limits):
             return
         disk_cache.enable()
-        model, patches = request.model, request.patches
-        weights, structure = jax.tree.flatten(model if patches is None else (model, patches))
-        bound = Bound(model, programs_for(structure), weights)
-        lengths = np.array([len(prompt) for prompt in request.prompts])
-        needs = (lengths.repeat(request.n) + limits)[limits > 0].tolist()
-        lengths = lengths[limits[:: request.n] > 0]
-        sizes = sizes_for(request.op, bound, lengths.tolist(), needs, request.batch_size, patches)
+        whole, patches = request.drafted or request.model, request.patches
+        weights, structure = jax.tree.flatten(whole if patches is None else (whole, patches))
+        programs = programs_with_drafts if request.drafted else programs_for
+        bound = Bound(request.model, programs(structure), weights)
+        samples = [sample for sample, limit in enumerate(request.limits) if limit]
+        lengths = [len(request.prompt_of(sample)) for sample in samples[:: request.n]]
+        needs, places = [*map(request.need_of, samples)], request.places
+        sizes = sizes_for(request.op, bound, lengths, needs, request.batch_size, patches, places)
         cache, is_turn = request.cache, len(request.prompts) == 1
         shelf = None if cache is None else Shelf(cache, structure, weights, is_turn)
         yield from scheduler.run(bound, request, sizes, shelf, self.finished)

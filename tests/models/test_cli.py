@@ -242,3 +242,10 @@ def test_a_running_command_ends_cleanly(folder, ending):
         errors = process.stderr.read().decode()
     assert process.returncode == {"interrupt": -signal.SIGINT, "closed pipe": 1}[ending]
     assert not any(word in errors for word in ("Traceback", "Error", "tokens/s"))
+
+
+def test_a_draft_is_lookup_or_a_model(folder, script):
+    script([97])
+    for draft in "lookup", folder:
+        assert run("generate", folder, "q", "--draft", draft, "--draft-tokens", 2).stdout == "a\n"
+    assert "needs a draft" in run("chat", folder, "--draft-tokens", 2, stdin="q").stderr

@@ -8,7 +8,7 @@ import gatework as gw
 from gatework.generation import sizing
 from gatework.generation.prompts import encode_pair
 from tests.checkpoints import assert_logits, expected, model_of, quick_for
-from tests.models.conftest import BOS, counting_compiles
+from tests.models.conftest import BOS, counting_compiles, drawn, tiny
 from tests.models.test_scheduler import SMALL_SHAPES, uneven
 from tests.models.test_sharding import mesh_of
 
@@ -53,7 +53,7 @@ def test_scores_are_those_of_transformers(name):
 @pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:quantize. the group size")
 def test_quantized_on_a_mesh():
-    whole = gw.from_config("tiny-lfm2", dtype="float32", quantize="q8_0")
+    whole = gw.quantize(drawn(tiny("llama", num_hidden_layers=1)), "q8_0")
     pairs = uneven(256), uneven(256, (40, 1, 3, 26, 1, 9, 2, 60, 5))
     scores = gw.score(gw.replace(whole, mesh=mesh_of(data=2, model=2)), None, *pairs)
     assert_scores(scores, *pairs, whole(padded(*pairs)))
