@@ -1,6 +1,8 @@
 """Rotary position embedding."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,8 @@ class Rotary:
 
     frequencies: tuple[float, ...] = dataclasses.field(repr=False)
     gain: float = 1.0
+    # The config's entries that gave it, for a writer to state again.
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def __call__(
         self, x: Float[Array, "B T H D"], positions: Int32[Array, "#B T"]

@@ -13,6 +13,7 @@ from typing import Any, Concatenate
 import jax
 from flax import nnx
 
+from gatework.layers.adapter import without_dropout
 from gatework.ops import checks
 
 type Path = tuple[Hashable, ...]
@@ -90,7 +91,8 @@ def carried[R](module: object, outcome: tuple[R, list[Change]]) -> R:
 def refusing_state(op: str, module: object) -> Iterator[None]:
     """Inside a trace that cannot carry state: raises if the block changes any in `module`."""
     changes = _watch(module)
-    yield
+    with without_dropout(True):
+        yield
     if changed := changes():
         raise ValueError(
             f"{op}: {_dotted(changed[0])} changes as the model runs, and {op} cannot carry that "
