@@ -96,6 +96,8 @@ def _parts(filling: Filling, path: str, stored: Stored) -> tuple[Any, ...]:
     if not isinstance(stored, Slabs):
         return tuple(p.quantized() if isinstance(p, Packed) else p for p in parts_of(stored))
     wanted, dtype = filling.schemes.get(path), np.dtype(filling.dtype)
+    if wanted and wanted.packed_format.spans_rows:
+        wanted = None  # `Filling` quantizes it whole
 
     def kept(slab: Part) -> Any:
         if isinstance(slab, Packed):
