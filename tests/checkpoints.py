@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import string
 import subprocess
 import sys
 from pathlib import Path
@@ -116,11 +117,22 @@ def formats_of(model):
 
 def small_tokenizer():
     """Bytes and a few merges, with a chat template."""
+    from tokenizers import pre_tokenizers
+
+    merges = [("h", "e"), ("l", "l"), ("he", "ll"), ("Ġ", "w")]
+    return _byte_level(sorted(pre_tokenizers.ByteLevel.alphabet())[:-6], merges)
+
+
+def letters_tokenizer():
+    """Letters, digits and white space: the 67 tokens that the smallest models have room for."""
+    return _byte_level([*string.ascii_letters, *string.digits, "Ġ", "Ċ"], [("h", "e")])
+
+
+def _byte_level(alphabet, merges):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    merges = [("h", "e"), ("l", "l"), ("he", "ll"), ("Ġ", "w")]
-    tokens = sorted(pre_tokenizers.ByteLevel.alphabet())[:-6] + ["".join(pair) for pair in merges]
+    tokens = alphabet + ["".join(pair) for pair in merges]
     core = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, merges))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()

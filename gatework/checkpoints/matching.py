@@ -129,6 +129,8 @@ def _forms(path: str, table: Tensors, layers: str) -> Iterator[_Form]:
     if key not in table:
         key, leaf = key.rsplit(".", 1)
         suffix = f".{leaf}"
+    if key not in table:
+        raise ValueError(f"The family has no name for {key}. Add one to its table of tensors.")
     for form in table[key].split(" | "):
         conditions, _, names = form.removeprefix("[").rpartition("] ")
         yield _Form(conditions.split(), [f"{layer}{name}{suffix}" for name in names.split(" + ")])

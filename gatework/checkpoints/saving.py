@@ -3,30 +3,63 @@
 import re
 from typing import Any
 
-from gatework.atomic import Location
+from gatework.atomic import Location, expanded
+from gatework.checkpoints import folders
+from gatework.checkpoints.gguf import writing as gguf
+from gatework.checkpoints.native import folder as native_folder
 from gatework.checkpoints.native import saving as native
+from gatework.checkpoints.safetensors import writing as safetensors
 from gatework.layers import Decoder
 from gatework.ops import checks
 
-_WRITERS = {"gatework": native.write}
+_OTHER_TOOLS = {
+    "safetensors": safetensors.for_transformers,
+    "mlx": safetensors.for_mlx,
+    "gguf": gguf.write,
+}
+FORMATS = "gatework", *_OTHER_TOOLS
 
 
 def save(
-    path: Location, model: Decoder, tokenizer: Any = None, *, format: str = "gatework"
+    path: Location,
+    model: Decoder,
+    tokenizer: Any = None,
+    *,
+    format: str = "gatework",
+    dequantize: bool = False,
 ) -> None:
-    """Writes a folder that `load` reads back bit for bit.
+    """Writes a checkpoint, a weight at a time. An earlier one stays whole until it is complete.
 
-    `path` is a new or empty folder, or an earlier checkpoint, which stays whole until the new one
-    has been read back. If the model is spread over several processes, all must call this, and the
-    first writes.
+    If the model is spread over several processes, all must call this, and the first writes.
+
+    Args:
+        path: a new or empty folder, or an earlier checkpoint. For "gguf", a file.
+        format: "gatework" holds all of a model, bit for bit. "safetensors" is for transformers,
+            "mlx" for mlx-lm and "gguf" for llama.cpp: these refuse a model that they would change.
+        dequantize: a packed weight that the format cannot hold exactly is written in the model's
+            dtype. Otherwise it is refused.
     """
     if not isinstance(model, Decoder):
         raise TypeError(f"save: model is a {type(model).__name__}; call save(path, model).")
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"save: tokenizer is a {type(tokenizer).__name__}, not a transformers one.")
-    if path == "" or re.match(r"[A-Za-z][\w+.-]*://", str(path)):
-        raise ValueError(f"save: path={path!r} must be a folder on disk.")
     if checks.is_traced(model):
         raise TypeError("save: the model is traced; call save outside jit and grad.")
-    checks.one_of("save", "format", format, tuple(_WRITERS))
-    _WRITERS[format](path, model, tokenizer)
+    check_destination(path, format)
+    if format == "gatework":
+        native.write(path, model, tokenizer)
+    else:
+        _OTHER_TOOLS[format](path, model, tokenizer, dequantize)
+
+
+def check_destination(path: Location, format: str) -> None:
+    checks.one_of("save", "format", format, FORMATS)
+    if path == "" or re.match(r"[A-Za-z][\w+.-]*://", str(path)):
+        kind = "file" if format == "gguf" else "folder"
+        raise ValueError(f"save: path={path!r} must be a {kind} on disk.")
+    if format == "gatework":
+        native_folder.check_ours(expanded(path).absolute())
+    elif format == "gguf":
+        gguf.check_replaceable(expanded(path))
+    else:
+        folders.check_replaceable(expanded(path), safetensors.FOLDER)

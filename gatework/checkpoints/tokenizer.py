@@ -78,6 +78,15 @@ def read(folder: Path, names: Collection[str]) -> Any:
     return tokenizer
 
 
+def files_of(tokenizer: Any) -> dict[str, bytes]:
+    if tokenizer is None:
+        return {}
+    with tempfile.TemporaryDirectory() as plain:  # tokenizers cannot write to every path
+        tokenizer.save_pretrained(plain)
+        files = sorted(file for file in Path(plain).rglob("*") if file.is_file())
+        return {file.relative_to(plain).as_posix(): file.read_bytes() for file in files}
+
+
 def note_template_files(tokenizer: Any, file: str) -> None:
     """Maps each chat template's text to its file, for an error that shows only when it is used."""
     stored = tokenizer.chat_template

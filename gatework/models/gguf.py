@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from flax import nnx
@@ -123,7 +123,9 @@ class Gguf:
         stated: the keys that are worked out from a blank model. None removes one.
         restore: given a blank layer, undoes the converter's changes to its tensors.
         unused: as `Family.unused`.
-        divides_rope: whether llama.cpp reads a divisor for each frequency, `rope_freqs`.
+        rope_divisors: whether llama.cpp reads a divisor for each frequency, `rope_freqs`.
+        lacks: the entries of a config for which llama.cpp would not open the file.
+        written_as: the architecture, perhaps another family's, for a `model_type` that has none.
     """
 
     architectures: Mapping[str, str]
@@ -134,7 +136,13 @@ class Gguf:
     stated: Callable[[Decoder], Entries] = lambda model: {}
     restore: Callable[[Config, nnx.Module, Edits], None] = lambda config, layer, edits: None
     unused: Callable[[Config], str] = lambda config: ""
-    divides_rope: bool = False
+    rope_divisors: Literal["none", "optional", "required"] = "none"
+    lacks: Callable[[Config], list[str]] = lambda config: []
+    written_as: str | None = None
+
+
+def lacks_biases(config: Config) -> list[str]:
+    return [name for name in ("attention_bias", "conv_bias") if config.flag(name)]
 
 
 def unpair_rope(config: Config, layer: nnx.Module, edits: Edits) -> None:

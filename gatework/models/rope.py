@@ -65,7 +65,7 @@ def rotary(
             raise ValueError(f"config: frequency_divisors must list {len(frequencies)} numbers.")
         checked = [Config({"frequency_divisors": d}).number("frequency_divisors") for d in divisors]
         frequencies = frequencies / np.array(checked, np.float32)
-    return Rotary(tuple(frequencies.tolist()), gain)
+    return Rotary(tuple(frequencies.tolist()), gain, rope)
 
 
 def warn_of_overridden(config: Config, defaults: Mapping[str, Any]) -> None:

@@ -1,19 +1,24 @@
-"""A tokenizer and its end tokens, from a GGUF file's metadata."""
+"""A tokenizer and its end tokens, from a GGUF file's metadata and to it."""
 
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from gatework.checkpoints.files import warn
+from gatework.checkpoints.safetensors.settings import end_tokens
 from gatework.checkpoints.tokenizer import note_template_files, transformers
+from gatework.layers import Decoder
 
 type Merges = list[tuple[str, str]]
 
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _SPACE = "▁"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_END_ROLES = "eos", "eot", "eom"
 # A file names one end token, so llama.cpp knows the others by their text, whatever their type.
 _ENDS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
@@ -28,6 +33,11 @@ class _Splitting(NamedTuple):
     whole_words: bool = False  # a word in the vocabulary is one token, whatever the merges say
     adds_bos: bool = False
     composes: bool = False  # Unicode's NFC
+
+    def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
+        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        return pre_tokenizers.Sequence([*cuts, as_bytes])
 
 
 def _words(letters: str, digits: str) -> str:
@@ -58,6 +68,13 @@ _SPLITTINGS = {
     for name in names.split()
 }
 
+_FALLING_BACK = "llama", "gemma4"  # the kinds of vocabulary that spell unknown characters in bytes
+# No two splittings cut this alike.
+_PROBE = (
+    "We'RE here, it's 1234567 o'clock!\n\n  Indented\tline  \n nai\u0308ve naïve नमस्ते 日本語 😀 "
+    "camelCase a/b.\n/c\r\n  12  (the quick brown fox)"
+)
+
 
 def tokenizer(metadata: Mapping[str, Any], source: str) -> Any:
     """None if the file has no vocabulary, or one of a kind that is not known here."""
@@ -67,7 +84,7 @@ def tokenizer(metadata: Mapping[str, Any], source: str) -> Any:
         return None
     if kind == "gpt2" and splitting:
         core, adds_bos = _byte_level(stated, splitting), splitting.adds_bos
-    elif kind in ("llama", "gemma4"):
+    elif kind in _FALLING_BACK:
         core, adds_bos = _with_byte_fallback(stated), True
     else:
         warn(
@@ -107,9 +124,117 @@ def tokenizer(metadata: Mapping[str, Any], source: str) -> Any:
 
 def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     stated = _stated(metadata)
-    ends = {stated.get(f"{role}_token_id") for role in ("eos", "eot", "eom")} - {None}
+    ends = {stated.get(f"{role}_token_id") for role in _END_ROLES} - {None}
     ends |= {token for token, text in enumerate(stated.get("tokens", [])) if text in _ENDS}
     return {"eos_token_id": sorted(ends)}
+
+
+def metadata_of(original: Any, model: Decoder, architecture: str) -> dict[str, Any]:
+    """The inverse of `tokenizer` and `generation_config`."""
+    if original is None:
+        return _prefixed({"model": "none"} | _ends(end_tokens(model), []))
+    core: Any = getattr(original, "backend_tokenizer", None)
+    entries = json.loads(core.to_str())["model"] if core else {}
+    if entries.get("type") != "BPE":
+        raise _unwritable("is not a byte-pair encoding")
+    stated = _tokens(original, model.vocabulary, entries["byte_fallback"])
+    if entries["byte_fallback"]:
+        kind = architecture if architecture in _FALLING_BACK else _FALLING_BACK[0]
+        stated |= _stated_fallback(core, entries, stated["tokens"], kind)
+    else:
+        stated |= _stated_byte_level(core, entries)
+    added = original.encode("a")
+    stated["add_bos_token"] = added[:1] == [original.bos_token_id]
+    stated["add_eos_token"] = added[-1:] == [original.eos_token_id]
+    for role, key in _ROLES.items():
+        if (token := getattr(original, f"{role}_token_id")) is not None:
+            stated[f"{key}_token_id"] = token
+    stated |= _ends([original.eos_token_id, *end_tokens(model)], stated["tokens"])
+    metadata = _prefixed(stated) | _templates(original.chat_template)
+    if tokenizer(metadata, "").encode(_PROBE) != original.encode(_PROBE):
+        raise _unwritable("would give other tokens from a GGUF file")
+    return metadata
+
+
+def _unwritable(fault: str) -> ValueError:
+    return ValueError(
+        f"save: the tokenizer {fault}, so format='gguf' cannot hold it. Pass tokenizer=None for a "
+        "file that takes only ids."
+    )
+
+
+def _tokens(original: Any, count: int, falls_back: bool) -> dict[str, Any]:
+    """llama.cpp needs a token for each row of the embedding."""
+    texts = {token: text for text, token in original.get_vocab().items()}
+    added, unknown = original.added_tokens_decoder, original.unk_token_id
+    # A tokenizer may add a token for images, past the end of its text model's vocabulary.
+    if any(token >= count and token not in added for token in texts):
+        raise _unwritable(f"has {len(texts)} tokens, and the model has {count}")
+
+    def kind(token: int) -> TokenType:
+        if token not in texts:
+            return TokenType.UNUSED
+        if falls_back and re.fullmatch("<0x[0-9A-F]{2}>", texts[token]):
+            return TokenType.BYTE
+        if falls_back and token == unknown:
+            return TokenType.UNKNOWN
+        if token in added:
+            return TokenType.CONTROL if added[token].special else TokenType.USER_DEFINED
+        return TokenType.NORMAL
+
+    return {
+        "tokens": [texts.get(token, f"[PAD{token}]") for token in range(count)],
+        "token_type": [int(kind(token)) for token in range(count)],
+    }
+
+
+def _stated_byte_level(core: Tokenizer, entries: Mapping[str, Any]) -> dict[str, Any]:
+    words = core.pre_tokenizer and core.pre_tokenizer.pre_tokenize_str(_PROBE)
+    names = [
+        name
+        for name, splitting in _SPLITTINGS.items()
+        if splitting.pre_tokenizer().pre_tokenize_str(_PROBE) == words
+    ]
+    if not names:
+        raise _unwritable("cuts text into words in a way that gatework knows no GGUF name for")
+    name = max(names, key=lambda name: _SPLITTINGS[name].whole_words == entries["ignore_merges"])
+    composes = bool(core.normalizer) and core.normalizer.normalize_str("i\u0308") == "ï"
+    merges = list(map(" ".join, entries["merges"]))
+    return {"model": "gpt2", "pre": name, "merges": merges, "normalizer.nfc": composes}
+
+
+def _stated_fallback(
+    core: Tokenizer, entries: Mapping[str, Any], tokens: list[str], kind: str
+) -> dict[str, Any]:
+    prefixed = core.encode("a", add_special_tokens=False).tokens[0].startswith((_SPACE, "<0xE2>"))
+    stated = {"model": kind, "add_space_prefix": prefixed}
+    if kind != "llama":
+        return stated | {"merges": list(map(" ".join, entries["merges"]))}
+    # A token scores by its first merge.
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(entries["merges"])))}
+    return stated | {"scores": [-ranks.get(text, len(entries["merges"])) for text in tokens]}
+
+
+def _ends(ends: Iterable[int | None], tokens: list[str]) -> dict[str, int]:
+    """A file has keys for three, and llama.cpp knows some others by their text."""
+    listed = [end for end in dict.fromkeys(ends) if end is not None and end >= 0]
+    listed[1:] = [end for end in listed[1:] if not _ENDS.intersection(tokens[end : end + 1])]
+    if lost := listed[len(_END_ROLES) :]:
+        warn(f"save: GGUF has no place for so many end tokens, and leaves out {lost}.")
+    return {f"{role}_token_id": end for role, end in zip(_END_ROLES, listed, strict=False)}
+
+
+def _templates(stored: str | Mapping[str, str] | None) -> dict[str, Any]:
+    named = dict(stored) if isinstance(stored, Mapping) else {"default": stored}
+    default = named.pop("default", None)
+    metadata: dict[str, Any] = {f"{_TEMPLATE}.{name}": text for name, text in named.items()}
+    if named:
+        metadata[f"{_TEMPLATE}s"] = list(named)
+    return metadata | ({_TEMPLATE: default} if default else {})
+
+
+def _prefixed(stated: Mapping[str, Any]) -> dict[str, Any]:
+    return {_PREFIX + key: value for key, value in stated.items()}
 
 
 def _stated(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -130,10 +255,7 @@ def _byte_level(stated: Mapping[str, Any], splitting: _Splitting) -> Tokenizer:
     core = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
     if stated.get("normalizer.nfc", splitting.composes):
         core.normalizer = normalizers.NFC()
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    core.pre_tokenizer = pre_tokenizers.Sequence([*cuts, as_bytes])
-    core.decoder = decoders.ByteLevel()
+    core.pre_tokenizer, core.decoder = splitting.pre_tokenizer(), decoders.ByteLevel()
     return core
 
 

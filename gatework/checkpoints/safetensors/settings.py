@@ -5,6 +5,8 @@ from typing import Any
 
 from gatework.checkpoints.files import read_json, warn
 from gatework.checkpoints.sources import Source
+from gatework.layers import Decoder
+from gatework.models.config import Config
 
 NAME = "generation_config.json"
 
@@ -46,3 +48,22 @@ def generation_config(source: Source, config: Mapping[str, Any]) -> dict[str, An
             f"{NAME}. Move the settings there to use them."
         )
     return settings
+
+
+def to_write(model: Decoder) -> dict[str, Any]:
+    """The other tools take end tokens from this file alone, where we add the config's."""
+    settings = dict(model.generation_config)
+    ends = end_tokens(model)
+    if set(ends) != set(Config(settings).integers("eos_token_id")):
+        settings["eos_token_id"] = ends
+    return settings
+
+
+def end_tokens(model: Decoder) -> list[int]:
+    sources = Config(model.generation_config), model.config
+    return list(dict.fromkeys(end for each in sources for end in each.integers("eos_token_id")))
+
+
+def changes_output(name: str, value: Any) -> bool:
+    ours = name in ("presence_penalty", "frequency_penalty", "logit_bias")
+    return bool(value) if ours else value not in (None, [], _UNSET.get(name, value))

@@ -5,8 +5,10 @@ import functools
 from gatework.layers import Attention, Block, Decoder, FeedForward, RMSNorm, Rotary
 from gatework.models.config import FULL, SLIDING, Config
 from gatework.models.family import COMMON_TENSORS, TINY, Family
-from gatework.models.gguf import GGUF_TENSORS, Entries, Gguf, Header
+from gatework.models.gguf import GGUF_TENSORS, Entries, Gguf, Header, lacks_biases
+from gatework.models.mlx import Mlx
 from gatework.models.rope import rotary
+from gatework.models.stating import layer_types, period_of, rope_of
 
 DEFAULTS = {
     "vocab_size": 262208,
@@ -94,11 +96,34 @@ def _from_gguf(header: Header, common: Entries) -> Entries:
     }
 
 
+def _to_gguf(model: Decoder) -> Entries:
+    kinds = layer_types(model)
+    return {
+        "attention.sliding_window_pattern": period_of(kinds) or [k == SLIDING for k in kinds],
+        "rope.freq_base_swa": rope_of(model, sliding=True).get("rope_theta"),
+        "final_logit_softcapping": model.logit_cap,
+    }
+
+
+def _to_mlx(model: Decoder) -> Entries:
+    """It reads only the older spelling of the ropes."""
+    full, sliding = (_rope(model.config, kind).settings for kind in (FULL, SLIDING))
+    return {
+        "sliding_window_pattern": period_of(layer_types(model)) or 1,
+        "rope_parameters": None,
+        "rope_theta": full["rope_theta"],
+        "rope_scaling": None if full["rope_type"] == "default" else rope_of(model, sliding=False),
+        "rope_local_base_freq": sliding["rope_theta"],
+    }
+
+
 _GGUF = Gguf(
     {"gemma3": "gemma3"},
     _GGUF_TENSORS,
     keys={"sliding_window": ("attention.sliding_window", 0)},
     entries=_from_gguf,
+    stated=_to_gguf,
+    lacks=lacks_biases,
 )
 FAMILY = Family(
     {"gemma3": DEFAULTS},
@@ -107,5 +132,6 @@ FAMILY = Family(
     unused=lambda config: r"(vision_tower|multi_modal_projector)\..*",
     presets={"tiny-gemma3": {"model_type": "gemma3", **_TINY}},
     gguf=_GGUF,
+    mlx=Mlx(_to_mlx, ignores=("layer_types", "attention_bias", "final_logit_softcapping")),
     bos_for=("gemma",),
 )

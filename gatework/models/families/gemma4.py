@@ -24,13 +24,13 @@ from gatework.layers.placement import placement
 from gatework.layers.run import Run
 from gatework.layers.sites import inputs_of, sites_of
 from gatework.layers.weights import Blank, Buffer
-from gatework.models.config import Config
+from gatework.models.config import FULL, SLIDING, Config
 from gatework.models.family import COMMON_TENSORS, TINY, TINY_EXPERTS, Family, stacked
-from gatework.models.gguf import GGUF_TENSORS, Entries, Gguf, Header
+from gatework.models.gguf import EXPERT_KEYS, GGUF_TENSORS, Entries, Gguf, Header, lacks_biases
+from gatework.models.mlx import Mlx
 from gatework.models.rope import rotary
+from gatework.models.stating import attention_of, layer_types, rope_of
 from gatework.ops.norm import rms_norm
-
-SLIDING, FULL = "sliding_attention", "full_attention"
 
 DEFAULTS = {
     "vocab_size": 262144,
@@ -143,7 +143,7 @@ class DenseAndExperts(nnx.Module):
     def __init__(self, config: Config, shared: FeedForward, norm: Callable[[], RMSNorm]) -> None:
         hidden, self.eps = config.size("hidden_size"), config.number("rms_norm_eps")
         count, self.k = config.experts("num_experts", "top_k_experts")
-        inner = config.size("moe_intermediate_size", config.get("expert_intermediate_size"))
+        inner = _expert_width(config)
         self.shared, self.experts = shared, Experts(count, hidden, inner, shared.gating)
         self.shared_out_norm, self.experts_norm, self.experts_out_norm = norm(), norm(), norm()
         self.router = Linear(hidden, count, wide=True, split_by=None)
@@ -281,6 +281,10 @@ def _per_layer_width(config: Config) -> int:
     return config.size("hidden_size_per_layer_input", 0, minimum=0)
 
 
+def _expert_width(config: Config) -> int:
+    return config.size("moe_intermediate_size", config.get("expert_intermediate_size"))
+
+
 def _first_borrower(config: Config) -> int:
     """The first layer that uses an earlier one's keys and values."""
     return config.size("num_hidden_layers") - config.size("num_kv_shared_layers", 0, minimum=0)
@@ -368,6 +372,52 @@ def _from_gguf(header: Header, common: Entries) -> Entries:
     }
 
 
+def _to_gguf(model: Decoder) -> Entries:
+    kinds, first = layer_types(model), _first_borrower(model.config)
+    if first < len(kinds) and any(
+        kinds[first - 1 - (kind == SLIDING)] != kind for kind in kinds[first:]
+    ):
+        raise ValueError(
+            "save: format='gguf' cannot describe this model: llama.cpp shares keys and values only "
+            "from a sliding layer and a global one that come last. Choose another format."
+        )
+    sliding = attention_of(model, sliding=True) or model.layers[0].mixer
+    dense = [getattr(layer.ffn, "shared", layer.ffn) for layer in model.layers]
+    keys = {
+        "feed_forward_length": [ffn.down.in_features for ffn in dense],
+        "attention.head_count_kv": [layer.mixer.key_heads for layer in model.layers],
+        "attention.sliding_window_pattern": [kind == SLIDING for kind in kinds],
+        "attention.shared_kv_layers": len(kinds) - first,
+        "attention.key_length_swa": sliding.head_size,
+        "attention.value_length_swa": sliding.head_size,
+        "rope.dimension_count_swa": sliding.head_size,
+        "rope.freq_base_swa": rope_of(model, sliding=True).get("rope_theta"),
+        "embedding_length_per_layer_input": _per_layer_width(model.config),
+        "final_logit_softcapping": model.logit_cap or 0,
+    }
+    if not model.config.flag("enable_moe_block"):
+        return keys | dict.fromkeys(EXPERT_KEYS.values())
+    return keys | {"expert_feed_forward_length": _expert_width(model.config)}
+
+
+def _to_mlx(model: Decoder) -> Entries:
+    config, full = model.config, model.layers[-1].mixer
+    sliding = attention_of(model, sliding=True) or full
+    return {
+        "model_type": "gemma4_text",
+        "layer_types": layer_types(model),
+        "head_dim": sliding.head_size,
+        "num_key_value_heads": sliding.key_heads,
+        "global_head_dim": full.head_size,
+        "num_global_key_value_heads": full.key_heads,
+        "num_kv_shared_layers": len(model.layers) - _first_borrower(config),
+        "use_double_wide_mlp": config.flag("use_double_wide_mlp"),
+        "hidden_size_per_layer_input": _per_layer_width(config),
+        "final_logit_softcapping": model.logit_cap,
+        "moe_intermediate_size": _expert_width(config) if config.flag("enable_moe_block") else None,
+    }
+
+
 def _unused_in_gguf(config: Config) -> str:
     return rf"blk\.({_borrowers(config)})\.attn_[kv](_norm)?\..*"
 
@@ -384,8 +434,11 @@ _GGUF = Gguf(
         "moe_intermediate_size": "expert_feed_forward_length",
     },
     entries=_from_gguf,
+    stated=_to_gguf,
+    lacks=lacks_biases,
     unused=_unused_in_gguf,
-    divides_rope=True,
+    rope_divisors="required",
+    written_as="gemma4",
 )
 FAMILY = Family(
     {"gemma4": DEFAULTS, "gemma4_unified": UNIFIED_DEFAULTS},
@@ -394,6 +447,7 @@ FAMILY = Family(
     _unused,
     presets=PRESETS,
     gguf=_GGUF,
+    mlx=Mlx(_to_mlx, ignores=("per_layer_config", "attention_bias")),
     per_layer=("head_dim", "num_key_value_heads"),
     bos_for=("gemma",),  # it does not work without, yet the tokenizers of its chat models add none
 )

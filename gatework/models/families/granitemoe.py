@@ -10,6 +10,7 @@ from gatework.layers.norm import RMSNorm
 from gatework.models.config import Config
 from gatework.models.family import COMMON_TENSORS, TINY, Family, stacked
 from gatework.models.gguf import Entries, Gguf, Header, unpair_rope
+from gatework.models.mlx import Mlx
 from gatework.models.rope import rotary
 
 DEFAULTS = {
@@ -43,21 +44,19 @@ def build(config: Config) -> Decoder:
     hidden, heads = config.size("hidden_size"), config.heads()
     count, chosen = config.experts("num_local_experts", "num_experts_per_tok")
     norm = functools.partial(RMSNorm, hidden, config.number("rms_norm_eps"))
-    rope, scale = rotary(config, heads[2]), config.number("attention_multiplier", 1.0)
+    rope, scale = rotary(config, heads[2]), config.number("attention_multiplier")
 
     def layer() -> Block:
         mixer = Attention(hidden, heads, rope, scale=scale, bias=config.flag("attention_bias"))
         experts = Experts(count, hidden, config.size("intermediate_size"), config.gating())
-        return Block(
-            mixer, Mixture(experts, chosen), norm, config.number("residual_multiplier", 1.0)
-        )
+        return Block(mixer, Mixture(experts, chosen), norm, config.number("residual_multiplier"))
 
     return Decoder(
         config,
         [layer() for _ in range(config.size("num_hidden_layers"))],
         norm(),
-        embed_scale=config.number("embedding_multiplier", 1.0),
-        logit_scale=1 / config.number("logits_scaling", 1.0),
+        embed_scale=config.number("embedding_multiplier"),
+        logit_scale=1 / config.number("logits_scaling"),
     )
 
 
@@ -77,7 +76,7 @@ _GGUF = Gguf(
     },
     entries=_from_gguf,
     restore=unpair_rope,
-    divides_rope=True,
+    rope_divisors="optional",
 )
 FAMILY = Family(
     {"granitemoe": DEFAULTS},
@@ -85,4 +84,5 @@ FAMILY = Family(
     TENSORS,
     presets={"tiny-granitemoe": {"model_type": "granitemoe", **TINY, "attention_multiplier": 0.25}},
     gguf=_GGUF,
+    mlx=Mlx(ignores=("head_dim",)),
 )

@@ -12,8 +12,10 @@ from gatework.layers.feed_forward import FeedForward
 from gatework.layers.norm import RMSNorm
 from gatework.models.config import Config
 from gatework.models.family import COMMON_TENSORS, TINY, TINY_EXPERTS, Family, stacked
-from gatework.models.gguf import EXPERT_KEYS, GGUF_TENSORS, Entries, Gguf, Header
+from gatework.models.gguf import EXPERT_KEYS, GGUF_TENSORS, Entries, Gguf, Header, lacks_biases
+from gatework.models.mlx import Mlx
 from gatework.models.rope import rotary
+from gatework.models.stating import layer_types
 
 _SHARED_DEFAULTS = {
     "vocab_size": 65536,
@@ -157,9 +159,26 @@ def _from_gguf(header: Header, common: Entries) -> Entries:
 
 
 def _to_gguf(model: Decoder) -> Entries:
-    if model.config["model_type"] == "lfm2":
-        return {}
-    return {"expert_gating_func": 2, "leading_dense_block_count": model.config["num_dense_layers"]}
+    config, key_heads = model.config, model.config.heads()[1]
+    counts = [0 if kind == "conv" else key_heads for kind in layer_types(model, "conv")]
+    if config["model_type"] == "lfm2":
+        keys = {"feed_forward_length": _dense_width(config)}
+    else:
+        keys = {"expert_gating_func": 2, "leading_dense_block_count": config["num_dense_layers"]}
+    return {"attention.head_count_kv": counts, **keys}
+
+
+def _to_mlx(model: Decoder) -> Entries:
+    config = model.config
+    entries = {
+        "layer_types": layer_types(model, "conv"),
+        "full_attn_idxs": None,
+        "conv_bias": config.flag("conv_bias"),
+    }
+    if config["model_type"] == "lfm2":
+        widths = dict.fromkeys(("intermediate_size", "block_ff_dim"), _dense_width(config))
+        entries |= widths | {"block_dim": config["hidden_size"], "block_auto_adjust_ff_dim": False}
+    return entries
 
 
 _GGUF = Gguf(
@@ -168,6 +187,7 @@ _GGUF = Gguf(
     keys=EXPERT_KEYS | {"conv_L_cache": "shortconv.l_cache"},
     entries=_from_gguf,
     stated=_to_gguf,
+    lacks=lacks_biases,
 )
 FAMILY = Family(
     {"lfm2": DENSE_DEFAULTS, "lfm2_moe": MOE_DEFAULTS},
@@ -175,5 +195,6 @@ FAMILY = Family(
     TENSORS,
     presets=PRESETS,
     gguf=_GGUF,
+    mlx=Mlx(_to_mlx, ignores=("head_dim", "tie_word_embeddings", "rope_type")),
     spellings={"tie_embedding": "tie_word_embeddings"},
 )

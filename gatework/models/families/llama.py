@@ -10,6 +10,7 @@ from gatework.layers.norm import RMSNorm
 from gatework.models.config import Config
 from gatework.models.family import COMMON_TENSORS, TINY, Family
 from gatework.models.gguf import Entries, Gguf, Header, unpair_rope
+from gatework.models.mlx import Mlx
 from gatework.models.rope import rotary
 
 DEFAULTS = {
@@ -47,10 +48,12 @@ def _from_gguf(header: Header, common: Entries) -> Entries:
     return {"mlp_bias": header.has("ffn_down.bias")}
 
 
+_GGUF = Gguf({"llama": "llama"}, entries=_from_gguf, restore=unpair_rope, rope_divisors="optional")
 FAMILY = Family(
     {"llama": DEFAULTS},
     build,
     COMMON_TENSORS,
     presets={"tiny-llama": {"model_type": "llama", **TINY}},
-    gguf=Gguf({"llama": "llama"}, entries=_from_gguf, restore=unpair_rope, divides_rope=True),
+    gguf=_GGUF,
+    mlx=Mlx(),
 )

@@ -3,9 +3,12 @@
 import functools
 
 from gatework.layers import Attention, Block, Decoder, FeedForward, RMSNorm
-from gatework.models.config import Config
+from gatework.models.config import FULL, Config
 from gatework.models.family import COMMON_TENSORS, TINY, Family
+from gatework.models.gguf import Entries, Gguf
+from gatework.models.mlx import Mlx
 from gatework.models.rope import rotary
+from gatework.models.stating import layer_types
 
 DEFAULTS = {
     "vocab_size": 32000,
@@ -34,9 +37,17 @@ def build(config: Config) -> Decoder:
     return Decoder(config, map(layer, config.windows(lambda _: slides)), norm())
 
 
+def _to_mlx(model: Decoder) -> Entries:
+    """mlx-lm has windows only beside a layer that has none."""
+    kinds = layer_types(model)
+    return {"layer_types": kinds if FULL in kinds else [FULL] * len(kinds)}
+
+
 FAMILY = Family(
     {"mistral": DEFAULTS},
     build,
     COMMON_TENSORS,
     presets={"tiny-mistral": {"model_type": "mistral", **TINY, "sliding_window": None}},
+    gguf=Gguf({}, written_as="llama"),
+    mlx=Mlx(_to_mlx),
 )

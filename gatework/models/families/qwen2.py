@@ -6,6 +6,7 @@ from gatework.layers import Attention, Block, Decoder, FeedForward, RMSNorm
 from gatework.models.config import Config
 from gatework.models.family import COMMON_TENSORS, TINY, Family
 from gatework.models.gguf import Gguf
+from gatework.models.mlx import Mlx
 from gatework.models.rope import rotary
 
 DEFAULTS = {
@@ -43,4 +44,5 @@ FAMILY = Family(
     COMMON_TENSORS,
     presets={"tiny-qwen2": {"model_type": "qwen2", **TINY}},
     gguf=Gguf({"qwen2": "qwen2"}),
+    mlx=Mlx(ignores=("head_dim", "use_sliding_window", "layer_types")),
 )

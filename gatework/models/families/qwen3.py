@@ -9,7 +9,8 @@ from gatework.layers.feed_forward import FeedForward
 from gatework.layers.norm import RMSNorm
 from gatework.models.config import Config
 from gatework.models.family import COMMON_TENSORS, TINY, Family
-from gatework.models.gguf import Gguf
+from gatework.models.gguf import Gguf, lacks_biases
+from gatework.models.mlx import Mlx
 from gatework.models.rope import rotary
 
 DEFAULTS = {
@@ -32,21 +33,15 @@ DEFAULTS = {
 def build(config: Config) -> Decoder:
     hidden, heads = config.size("hidden_size"), config.heads()
     norm = functools.partial(RMSNorm, eps=config.number("rms_norm_eps"))
-    rope, count = rotary(config, heads[2]), config.size("num_hidden_layers")
-    windows: dict[str, int | None] = {"full_attention": None}
-    first_sliding = count
-    if config.flag("use_sliding_window") and config["sliding_window"] is not None:
-        windows["sliding_attention"] = config.size("sliding_window")
-        first_sliding = config.size("max_window_layers", minimum=0)
-    default = ["full_attention" if n < first_sliding else "sliding_attention" for n in range(count)]
+    rope = rotary(config, heads[2])
 
-    def layer(kind: str) -> Block:
+    def layer(window: int | None) -> Block:
         bias = config.flag("attention_bias")
-        mixer = Attention(hidden, heads, rope, bias=bias, norm=norm, window=windows[kind])
+        mixer = Attention(hidden, heads, rope, bias=bias, norm=norm, window=window)
         ffn = FeedForward(hidden, config.size("intermediate_size"), config.gating())
         return Block(mixer, ffn, lambda: norm(hidden))
 
-    return Decoder(config, map(layer, config.layer_types(windows, default)), norm(hidden))
+    return Decoder(config, map(layer, config.later_windows()), norm(hidden))
 
 
 FAMILY = Family(
@@ -54,5 +49,6 @@ FAMILY = Family(
     build,
     COMMON_TENSORS,
     presets={"tiny-qwen3": {"model_type": "qwen3", **TINY}},
-    gguf=Gguf({"qwen3": "qwen3"}),
+    gguf=Gguf({"qwen3": "qwen3"}, lacks=lacks_biases),
+    mlx=Mlx(ignores=("attention_bias", "use_sliding_window", "layer_types")),
 )

@@ -12,7 +12,7 @@ from gatework.layers.delta import GatedDelta
 from gatework.layers.experts import Experts, Mixture
 from gatework.layers.feed_forward import FeedForward
 from gatework.layers.norm import RMSNorm
-from gatework.models.config import Config
+from gatework.models.config import FULL, Config
 from gatework.models.family import COMMON_TENSORS, TINY, TINY_EXPERTS, Family, stacked
 from gatework.models.gguf import (
     EXPERT_KEYS,
@@ -23,8 +23,11 @@ from gatework.models.gguf import (
     Header,
     Recoding,
     Shapes,
+    lacks_biases,
 )
+from gatework.models.mlx import Mlx
 from gatework.models.rope import rotary
+from gatework.models.stating import layer_types, period_of
 
 DENSE_DEFAULTS = {
     "vocab_size": 248320,
@@ -173,22 +176,27 @@ def _from_gguf(header: Header, common: Entries) -> Entries:
 
 
 def _to_gguf(model: Decoder) -> Entries:
-    config, recurrent = model.config, [isinstance(x.mixer, GatedDelta) for x in model.layers]
-    sections = config.section("rope_parameters").integers("mrope_section") or [11, 11, 10]
-    interval = _interval(model)
+    config, kinds = model.config, layer_types(model)
+    pairs = len(rotary(config, config.heads()[2], partial=True).frequencies)
+    interval = period_of(kinds)
     return {
         "ssm.inner_size": config["linear_num_value_heads"] * config["linear_value_head_dim"],
         "full_attention_interval": interval,
-        "attention.recurrent_layers": None if interval else recurrent,
-        "rope.dimension_sections": [*sections, 0][:4],
+        "attention.recurrent_layers": None if interval else [kind != FULL for kind in kinds],
+        # The frequencies are dealt in turn to an image's three axes.
+        "rope.dimension_sections": [*(len(range(axis, pairs, 3)) for axis in range(3)), 0],
     }
 
 
-def _interval(model: Decoder) -> int | None:
-    """n, if the attention layers are every nth."""
-    attends = [isinstance(layer.mixer, Attention) for layer in model.layers]
-    n = [*attends, True].index(True) + 1
-    return n if attends == [(index + 1) % n == 0 for index in range(len(attends))] else None
+def _lacking_in_gguf(config: Config) -> list[str]:
+    alike = config["linear_key_head_dim"] == config["linear_value_head_dim"]
+    return lacks_biases(config) + ([] if alike else ["linear_value_head_dim"])
+
+
+def _to_mlx(model: Decoder) -> Entries:
+    """mlx-lm has only the wrapper, which takes a text config as its own."""
+    interval = {"full_attention_interval": period_of(layer_types(model)) or 1}
+    return interval | {"model_type": model.config["model_type"]}
 
 
 def _restore_gguf(config: Config, layer: nnx.Module, edits: Edits) -> None:
@@ -232,6 +240,7 @@ _GGUF = Gguf(
     },
     entries=_from_gguf,
     stated=_to_gguf,
+    lacks=_lacking_in_gguf,
     restore=_restore_gguf,
 )
 FAMILY = Family(
@@ -241,5 +250,6 @@ FAMILY = Family(
     unused=lambda config: r"(mtp|visual|vision_tower)\..*",
     presets=PRESETS,
     gguf=_GGUF,
+    mlx=Mlx(_to_mlx, ignores=("layer_types",), prefix="language_model."),
     summed_norms=_summed_by_mlx,
 )

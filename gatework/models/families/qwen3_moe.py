@@ -5,7 +5,8 @@ import functools
 from gatework.layers import Attention, Block, Decoder, Experts, FeedForward, Mixture, RMSNorm
 from gatework.models.config import Config
 from gatework.models.family import COMMON_TENSORS, TINY, TINY_EXPERTS, Family, stacked
-from gatework.models.gguf import EXPERT_KEYS, Entries, Gguf, Header
+from gatework.models.gguf import EXPERT_KEYS, Entries, Gguf, Header, lacks_biases
+from gatework.models.mlx import Mlx
 from gatework.models.rope import rotary
 
 DEFAULTS = {
@@ -75,6 +76,7 @@ FAMILY = Family(
     presets={
         "tiny-qwen3-moe": {"model_type": "qwen3_moe", **TINY | TINY_EXPERTS, "norm_topk_prob": True}
     },
-    gguf=Gguf({"qwen3moe": "qwen3_moe"}, keys=EXPERT_KEYS, entries=_from_gguf),
+    gguf=Gguf({"qwen3moe": "qwen3_moe"}, keys=EXPERT_KEYS, entries=_from_gguf, lacks=lacks_biases),
+    mlx=Mlx(ignores=("attention_bias", "use_sliding_window", "rope_type")),
     spellings={"num_local_experts": "num_experts"},
 )

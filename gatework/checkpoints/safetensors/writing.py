@@ -1,0 +1,105 @@
+"""Writes a folder of `config.json` and safetensors, for transformers or for mlx-lm."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from gatework.atomic import Location
+from gatework.checkpoints import folders, portable, splitting, tokenizer
+from gatework.checkpoints.safetensors import configs, container, packings, settings
+from gatework.checkpoints.safetensors.shards import INDEX, SINGLE
+from gatework.checkpoints.splitting import Output
+from gatework.formats.sizes import bytes_of
+from gatework.layers import Decoder
+from gatework.models.gguf import Entries
+from gatework.models.registry import resolve
+
+_SHARD_BYTES = 5 * 10**9
+_CONFIG, _WEIGHTS = "config.json", re.compile(r"model(.*-\d{5}-of-\d{5})?\.safetensors")
+FOLDER = folders.Kind(
+    "a safetensors checkpoint",
+    _CONFIG,
+    lambda name: (
+        bool(name in (INDEX, settings.NAME) or _WEIGHTS.fullmatch(name)) or tokenizer.needs(name)
+    ),
+)
+
+
+def for_transformers(path: Location, model: Decoder, tokenizer: Any, dequantize: bool) -> None:
+    blank = portable.blank_of(model, "safetensors")
+    entries = configs.for_transformers(blank, model.dtype)
+    table = resolve(blank.config)[0].tensors
+    target = splitting.Target("safetensors", table, "layers", lambda name, weight: None, None)
+    outputs = _named(splitting.outputs(model, blank, target, dequantize), "")
+    _write(path, entries, outputs, "pt", model, tokenizer)
+
+
+def for_mlx(path: Location, model: Decoder, tokenizer: Any, dequantize: bool) -> None:
+    blank = portable.blank_of(model, "mlx")
+    family, config = resolve(blank.config)
+    if family.mlx is None:
+        raise portable.unsupported("mlx", "mlx-lm", f"it has no {config['model_type']}")
+    entries = configs.for_mlx(blank, model.dtype, family.mlx)
+    target = splitting.Target(
+        "mlx", family.tensors, "layers", packings.for_mlx(model.dtype), "affine4 or affine8"
+    )
+    outputs = _named(splitting.outputs(model, blank, target, dequantize), family.mlx.prefix)
+    _write(path, entries | packings.mlx_entries(outputs), outputs, "mlx", model, tokenizer)
+
+
+def _named(outputs: list[Output], prefix: str) -> list[Output]:
+    """All but the head is inside a module named `model`."""
+    return [
+        each._replace(name=prefix + ("" if each.path == "head.weight" else "model.") + each.name)
+        for each in outputs
+    ]
+
+
+def _write(
+    path: Location, entries: Entries, outputs: list[Output], writer: str, model: Decoder, words: Any
+) -> None:
+    shards = list(_shards(outputs))
+    names = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
+    names = names if len(shards) > 1 else [SINGLE]
+    files = tokenizer.files_of(words) | {
+        _CONFIG: _json(entries),
+        settings.NAME: _json(settings.to_write(model)),
+    }
+    if len(shards) > 1:
+        places = {key: name for name, s in zip(names, shards, strict=True) for key in _shapes(s)}
+        size = bytes_of([output.like for output in outputs])
+        files[INDEX] = _json({"metadata": {"total_size": size}, "weight_map": places})
+    with folders.replacing(path, FOLDER) as draft:
+        for name, contents in files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            (draft / name).write_bytes(contents)
+        for name, shard in zip(names, shards, strict=True):
+            arrays = (
+                array
+                for output in splitting.with_progress(shard)
+                for array in packings.named(output.name, output.read()).values()
+            )
+            container.write(draft / name, _shapes(shard), arrays, {"format": writer})
+
+
+def _shards(outputs: list[Output]) -> Iterator[list[Output]]:
+    shard: list[Output] = []
+    size = 0
+    for output in outputs:
+        size += bytes_of(output.like)
+        if shard and size > _SHARD_BYTES:
+            yield shard
+            shard, size = [], bytes_of(output.like)
+        shard.append(output)
+    yield shard
+
+
+def _shapes(shard: list[Output]) -> dict[str, jax.ShapeDtypeStruct]:
+    return {k: v for output in shard for k, v in packings.named(output.name, output.like).items()}
+
+
+def _json(entries: Entries) -> bytes:
+    return f"{json.dumps(entries, indent=2, sort_keys=True)}\n".encode()

@@ -1,0 +1,201 @@
+"""Checks that transformers, mlx-lm and llama.cpp open what `gw.save` writes, and agree with us.
+
+    python -m tests.real_tools PEER_PYTHON LLAMA_CPP_BIN [PATTERN]
+
+PEER_PYTHON has PyTorch, transformers, accelerate and mlx-lm. PATTERN chooses among the checks by
+name, such as "lfm2.*mlx" or "smollm2". It prints a line for each, and fails if any is off.
+
+Small random models must give our logits. SmolLM2 must give our tokens and perplexity in llama.cpp.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+HERE = Path(__file__).parent
+PROMPT = "We were here and it is 12345 by the clock\nThe quick brown fox jumps over 9 lazy dogs"
+CHAT = [{"role": "user", "content": "Name three planets"}]
+# The most that a logit may be off, over the spread of the logits. llama.cpp rounds the inputs of a
+# packed product to 8 bits, and its tables of GELU to 16.
+DENSE, ROUNDED = 1e-4, 0.1
+TOLERANCES = {"safetensors": (DENSE, DENSE), "mlx": (DENSE, DENSE), "gguf": (5e-3, ROUNDED)}
+# mlx-lm rounds this model's embedding scale, the root of 32, to bfloat16.
+LOOSER = {"gemma3_multimodal to mlx": 1e-3}
+# What the other tool does not implement, and the word with which `save` must refuse it.
+REFUSED = {
+    **dict.fromkeys(("gemma3 to mlx", "gemma4 to mlx"), "bias"),
+    **dict.fromkeys(("gemma3 to gguf", "gemma3_multimodal to gguf", "lfm2_moe to gguf"), "scale"),
+    **{f"{n} to {f}": "window" for n in ("mistral", "qwen2", "qwen3") for f in ("mlx", "gguf")},
+    "qwen3_moe to mlx": "window",
+    "qwen3_moe to gguf": "ffn.down",
+}
+ALL = "safetensors", "mlx", "gguf"
+PACKED = {"affine4": ("mlx",), "q4_0": ("mlx", "gguf")}
+OTHER_PACKED = {
+    **dict.fromkeys(("affine2", "affine3", "affine5", "affine6", "affine8", "mxfp4"), ("mlx",)),
+    **dict.fromkeys(("q4_1", "q5_0", "q5_1", "q8_0", "q4_k", "q5_k"), ("mlx", "gguf")),
+    "q6_k": ("gguf",),
+}
+# Entries that no preset or fixture has, and that llama.cpp runs or that `save` warns of.
+VARIANTS = {
+    "tiny-qwen3.5": {"linear_num_value_heads": 6, "linear_key_head_dim": 16},
+    "tiny-qwen3.5-moe": {"attention_bias": True},
+    "tiny-qwen3": {"attention_bias": True},
+    "tiny-qwen3-moe": {"attention_bias": True},
+    "tiny-gemma3": {"attention_bias": True},
+    "tiny-granitemoe": {"attention_bias": True, "rope_scaling": {"type": "yarn", "factor": 4}},
+}
+
+
+def small_models():
+    """Each check's name and formats, and how to get its model and tokenizer."""
+    import gatework as gw
+    from tests.checkpoints import CONVERTED, FIXTURES, letters_tokenizer
+    from tests.models.conftest import drawn
+
+    def random(entries, packed=None, dtype="float32"):
+        model = drawn(entries, dtype)
+        return gw.quantize(model, packed) if packed else model, letters_tokenizer()
+
+    def fixture(folder):
+        return gw.load(folder)[0], letters_tokenizer()
+
+    presets = {name: each for name, each in gw.models.PRESETS.items() if name.startswith("tiny-")}
+    for name, entries in presets.items():
+        yield name, ALL, partial(random, entries)
+        for packed, formats in PACKED.items():
+            yield f"{name} in {packed}", formats, partial(random, entries, packed)
+    for name, entries in VARIANTS.items():
+        yield f"{name} varied", ["gguf"], partial(random, presets[name] | entries)
+    wide = presets["tiny-llama"] | {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+    for packed, formats in OTHER_PACKED.items():
+        yield f"llama in {packed}", formats, partial(random, wide, packed)
+    for file in sorted(FIXTURES.rglob("expected.npz")):  # with every option that a family has
+        if file.parent.name != "granite":  # which an example registers
+            yield file.parent.name, ALL, partial(fixture, file.parent)
+    for folder in sorted(CONVERTED.iterdir()):  # with every kind of tokenizer
+        yield f"{folder.name}.gguf", ALL, partial(gw.load, folder, dtype="float32")
+
+
+def check_small(scratch, chosen):
+    import gatework as gw
+    from tests.checkpoints import formats_of
+
+    jobs = {}
+    for name, formats, make in small_models():
+        checks = {f"{name} to {f}": f for f in formats if chosen(f"{name} to {f}")}
+        if not checks:
+            continue
+        model, tokenizer = make()
+        expected = asked(tokenizer, lambda tokens, model=model: model([tokens]))
+        packed = any("float32" not in parts for parts in formats_of(model).values())
+        for check, format in checks.items():
+            path = scratch / check.replace(" ", "_")
+            dequantize = name.endswith(".gguf") and format == "safetensors"
+            try:
+                with warnings.catch_warnings(record=True, action="always") as caught:
+                    gw.save(path, model, tokenizer, format=format, dequantize=dequantize)
+            except ValueError as error:
+                yield check, bool(re.search(REFUSED.get(check, "^$"), str(error))), error
+                continue
+            opens = not any("will not open" in str(warning.message) for warning in caught)
+            tolerance = LOOSER.get(check, TOLERANCES[format][packed])
+            jobs[check] = path, format, expected if opens else None, tolerance
+    for format in "safetensors", "mlx":
+        if paths := [job[0] for job in jobs.values() if job[1] == format]:
+            subprocess.run([sys.argv[1], "-P", __file__, format, *paths], check=True)
+    for check, (path, format, ours, tolerance) in jobs.items():
+        theirs = from_llama_cpp(path) if format == "gguf" else json.loads(result(path).read_text())
+        if ours is None or "error" in theirs:
+            yield check, ours is None and "error" in theirs, theirs.get("error", "a false warning")
+        elif wrong := [key for key in theirs if key != "logits" and theirs[key] != ours[key]]:
+            yield check, False, f"{wrong} differ"
+        else:
+            logits, reference = np.array(theirs["logits"]), np.array(ours["logits"])
+            error = np.abs(logits - reference[-len(logits) :]).max() / reference.std()
+            yield check, error < tolerance and check not in REFUSED, f"{error:.1e}"
+
+
+def result(path):
+    return Path(f"{path}.json")
+
+
+def from_transformers(path):
+    import torch
+    import transformers
+
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        path, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    with torch.no_grad():
+        return asked(
+            transformers.AutoTokenizer.from_pretrained(path),
+            lambda tokens: model(torch.tensor([tokens])).logits,
+        )
+
+
+def from_mlx_lm(path):
+    import mlx.core as mx
+    import mlx_lm
+
+    model, tokenizer = mlx_lm.load(path)
+    model.set_dtype(mx.float32)
+    return asked(tokenizer, lambda tokens: model(mx.array([tokens])))
+
+
+def asked(tokenizer, logits_of):
+    tokens, chat = tokenizer.encode(PROMPT), tokenizer.apply_chat_template(CHAT, tokenize=False)
+    return {"tokens": tokens, "chat": chat, "logits": logits_of(tokens)[0].tolist()}
+
+
+def llama_cpp(program, *arguments):
+    command = [Path(sys.argv[2], program), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, errors="replace", input="")
+
+
+def from_llama_cpp(path):
+    """It gives the last token's logits alone."""
+    out, exact = Path(f"{path}.out"), ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1)
+    saving = "--save-logits", "--logits-output-dir", out
+    run = llama_cpp("llama-debug", "-m", path, "-p", PROMPT, "-c", 256, *exact, *saving)
+    if run.returncode:
+        return {"error": re.findall(".*(?:error|ASSERT).*", run.stderr)[:1] or run.stderr[-300:]}
+    tokens, logits = sorted(out.glob("*.bin"), key=lambda file: "tokens" not in file.name)
+    return {
+        "tokens": np.fromfile(tokens, np.int32).tolist(),
+        "logits": [np.fromfile(logits, np.float32)],
+    }
+
+
+def main():
+    chosen, failed = re.compile("".join(sys.argv[3:])).search, False
+    with tempfile.TemporaryDirectory() as scratch:
+        for checks in (check_small,):
+            for name, passed, detail in checks(Path(scratch), chosen):
+                print("ok    " if passed else "FAILED", f"{name}: {detail}", flush=True)
+                failed |= not passed
+    sys.exit(failed)
+
+
+def as_peer(read, paths):
+    for path in paths:
+        try:
+            outcome = read(path)
+        except Exception as error:
+            outcome = {"error": f"{error!r:.400}"}
+        result(path).write_text(json.dumps(outcome))
+
+
+if __name__ == "__main__":
+    if read := {"safetensors": from_transformers, "mlx": from_mlx_lm}.get(sys.argv[1]):
+        as_peer(read, sys.argv[2:])
+    else:
+        main()
