@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from gatework.generation.scoring import score
     from gatework.models import from_config
     from gatework.ops.explain import explain
+    from gatework.quantizing.quantize import quantize
     from gatework.transforms.capture import capture
     from gatework.transforms.export import export
     from gatework.transforms.log_probs import log_probs
     from gatework.transforms.perplexity import perplexity
-    from gatework.transforms.quantize import quantize
     from gatework.transforms.replace import replace
 
 __all__ = [
@@ -61,7 +61,7 @@ _HOMES = {
     "transforms.export": ("export",),
     "transforms.log_probs": ("log_probs",),
     "transforms.perplexity": ("perplexity",),
-    "transforms.quantize": ("quantize",),
+    "quantizing.quantize": ("quantize",),
     "transforms.replace": ("replace",),
 }
 

@@ -18,10 +18,11 @@ from gatework.layers.state import refusing_state
 from gatework.ops import checks
 from gatework.ops.explain import explain
 from gatework.precision.distances import kl_divergence, relative_error
-from gatework.precision.reports import Report, Table, logarithmic, panels, progress
-from gatework.precision.walk import batch_of, experiment
+from gatework.precision.reports import Report, Table, logarithmic, panels
+from gatework.tables import progress
 from gatework.transforms.capture import capture
 from gatework.transforms.replace import replace
+from gatework.transforms.walk import batch_of, experiment
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -12,10 +12,11 @@ from gatework.layers import Decoder
 from gatework.layers.sites import layer_sites, site_names
 from gatework.precision.distances import kl_divergence, prediction, relative_error
 from gatework.precision.flips import Flips
-from gatework.precision.reports import Report, Table, logarithmic, panels, progress
+from gatework.precision.reports import Report, Table, logarithmic, panels
 from gatework.precision.round_weights import Globs, matching
 from gatework.precision.saturation import Saturation
-from gatework.precision.walk import Hidden, Walk, batch_of, experiment
+from gatework.tables import progress
+from gatework.transforms.walk import Hidden, Walk, batch_of, experiment
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -15,7 +15,8 @@ from gatework.formats import round_to
 from gatework.formats.vocabulary import FormatLike, frozen, name_of, number_format
 from gatework.ops import checks
 from gatework.ops.backends import Backend, check_runnable
-from gatework.precision.reports import Report, Table, logarithmic, panels, progress
+from gatework.precision.reports import Report, Table, logarithmic, panels
+from gatework.tables import progress
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

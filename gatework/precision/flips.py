@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from gatework.precision.reports import Table
-from gatework.precision.walk import Batch, Step
+from gatework.transforms.walk import Batch, Step
 
 _MARGIN_BINS = 10
 

@@ -15,11 +15,12 @@ from gatework.formats.schemes import Scheme, quantize_array
 from gatework.formats.sizes import bytes_of
 from gatework.layers import Decoder
 from gatework.ops import checks
-from gatework.precision.reports import Report, Table, panels, progress
+from gatework.precision.reports import Report, Table, panels
 from gatework.precision.round_weights import dense_matrices, lowerers_for
 from gatework.precision.sensitivity import Sensitivity, plot_by_layer
-from gatework.precision.walk import experiment, require_local_model
+from gatework.tables import progress
 from gatework.transforms.schemes import Choice, schemes_for
+from gatework.transforms.walk import experiment, require_local_model
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

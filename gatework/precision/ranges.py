@@ -13,10 +13,11 @@ from gatework.formats.vocabulary import FormatLike
 from gatework.layers import Decoder, sites
 from gatework.ops import checks
 from gatework.precision.limits import floats_of, joined, losses
-from gatework.precision.reports import Report, Table, logarithmic, panels, progress
+from gatework.precision.reports import Report, Table, logarithmic, panels
 from gatework.precision.round_weights import Globs, matching
 from gatework.precision.sensitivity import plot_by_layer
-from gatework.precision.walk import Walk, batch_of, experiment
+from gatework.tables import progress
+from gatework.transforms.walk import Walk, batch_of, experiment
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

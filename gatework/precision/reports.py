@@ -4,11 +4,10 @@ import abc
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from gatework.formats import Scaled
 from gatework.formats.vocabulary import is_function, name_of
@@ -141,7 +140,3 @@ def logarithmic(panel: "Axes", *columns: np.ndarray) -> None:
         panel.set_ylim(-0.2 * least, 2 * positive.max())
     elif positive.size:
         panel.set_yscale("log")
-
-
-def progress[T](steps: Iterable[T], doing: str, unit: str) -> Iterable[T]:
-    return tqdm(steps, desc=doing, unit=f" {unit}", leave=False, delay=1)

@@ -12,10 +12,10 @@ from gatework.formats.policy import weight_matches
 from gatework.formats.schemes import Scheme, quantize_array
 from gatework.formats.vocabulary import FormatLike
 from gatework.layers import Decoder
-from gatework.precision.reports import progress
-from gatework.precision.walk import experiment, require_local_model
+from gatework.tables import progress
 from gatework.transforms.replace import replace
 from gatework.transforms.schemes import as_schemes, by_narrowest_glob, fitted, matrices
+from gatework.transforms.walk import experiment, require_local_model
 
 type WeightFormat = FormatLike | Mapping[str, FormatLike | None]
 type Globs = str | Iterable[str]

@@ -11,7 +11,7 @@ from gatework.layers.attention import Attention
 from gatework.layers.sites import site_names
 from gatework.precision.limits import Losses, floats_of, joined, losses
 from gatework.precision.reports import Table
-from gatework.precision.walk import Batch
+from gatework.transforms.walk import Batch
 
 
 class Saturation:

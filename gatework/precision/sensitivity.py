@@ -18,7 +18,7 @@ from gatework.layers.run import Run
 from gatework.layers.sites import site_names
 from gatework.ops import checks
 from gatework.precision.distances import kl_divergence
-from gatework.precision.reports import Report, Table, logarithmic, panels, progress
+from gatework.precision.reports import Report, Table, logarithmic, panels
 from gatework.precision.round_weights import (
     Globs,
     WeightFormat,
@@ -26,8 +26,9 @@ from gatework.precision.round_weights import (
     lower,
     matching,
 )
-from gatework.precision.walk import Stream, Walk, batch_of, experiment
+from gatework.tables import progress
 from gatework.transforms.replace import replace
+from gatework.transforms.walk import Stream, Walk, batch_of, experiment
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -63,7 +63,7 @@ def test_a_coarse_site_is_named_and_no_other(site, format):
 
 @pytest.mark.exhaustive
 def test_figures_equal_float64_on_the_whole_models(monkeypatch):
-    monkeypatch.setattr("gatework.precision.walk._LOGITS_AT_ONCE", 16 * 67)
+    monkeypatch.setattr("gatework.transforms.walk._LOGITS_AT_ONCE", 16 * 67)
     model = model_of("granitemoe")
     coarse = gw.precision.round_weights(model, "mxfp4", "layers.*")
     report = compare(model, coarse, TOKENS)

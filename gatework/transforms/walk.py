@@ -28,7 +28,7 @@ from gatework.layers.sites import layer_sites, policy_in_layer, sites_of
 from gatework.layers.state import refusing_state
 from gatework.ops import Routing, checks
 from gatework.ops.backends import Backend
-from gatework.precision.probe import Probe
+from gatework.transforms.probe import Probe
 
 _LOGITS_AT_ONCE = 2**24
 _LAB = "gatework.precision"
@@ -110,6 +110,7 @@ class Walk:
     dtype: DTypeLike  # of the activations
     decode: bool = False
     opened: frozenset[str] = frozenset()  # the inner sites to record, and to let be forced
+    forces: bool = True  # without it, sites are only recorded, and a step has no merits
 
     def embed(self) -> Hidden:
         return self._loose(_embed(self.model, self.batch.tokens, np.dtype(self.dtype)))
@@ -137,11 +138,11 @@ class Walk:
         kinds = layer_sites(layer)
         inner = frozenset(k for k in kinds if is_inner(k) and f"layers.{index}.{k}" in self.opened)
         rest = self.batch.counts, inner, self.model.backend, self.model.mesh, self.decode
-        values: dict[str, Any] = dict.fromkeys(("mixer", "ffn"), own.x)
-        if "routing" in kinds:
+        values: dict[str, Any] = dict.fromkeys(("mixer", "ffn") if self.forces else (), own.x)
+        if self.forces and "routing" in kinds:
             zeros: Any = np.zeros((*own.x.shape[:2], layer.ffn.k), np.int32)
             values["routing"] = Routing(zeros, zeros.astype(wide(own.x.dtype)))
-        if inner:
+        if self.forces and inner:
             shapes = _layer.eval_shape(own, lender, {}, {}, *rest)[0]
             values |= {kind: np.zeros(shapes[kind].shape, shapes[kind].dtype) for kind in inner}
         values = jax.tree.map(_like, values, {k: forced.get(k, x) for k, x in values.items()})

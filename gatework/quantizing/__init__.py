@@ -1,0 +1,1 @@
+"""`gw.quantize`, and the methods that choose codes and scales from calibration text."""
