@@ -10,7 +10,7 @@ import numpy as np
 from gatework.checkpoints.slabs import Slabs
 from gatework.formats import Quantized
 from gatework.formats.quantized import from_file, to_file
-from gatework.formats.schemes import Scheme, scheme
+from gatework.formats.schemes import Scheme
 from gatework.layers import Decoder
 
 type Shape = tuple[int, ...]
@@ -19,8 +19,6 @@ type Stored = Part | tuple[Part, ...] | Slabs
 # Before a long download, refuses the arguments of `load` that do not suit a blank model. If it is
 # told that the stored weights are dense, it also refuses a model that is too large.
 type Check = Callable[[Decoder, bool], None]
-
-Q8_0 = scheme("q8_0")
 
 
 @jax.tree_util.register_dataclass

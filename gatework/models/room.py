@@ -34,9 +34,10 @@ def check(source: str, filling: Filling, stored_bytes: Mapping[str, int]) -> Non
 
 
 def packed_bytes(count: int, scheme: Scheme) -> int:
-    """For `count` values, with 16-bit scales and biases."""
+    """For `count` values, from a 16-bit weight."""
     format = scheme.packed_format
-    return count * format.bits // 8 + count // scheme.group_size * 2 * (1 + format.has_biases)
+    each_group = format.scale_dtype(np.dtype("float16")).itemsize * (1 + format.has_biases)
+    return count * format.bits // 8 + count // scheme.group_size * each_group
 
 
 @contextlib.contextmanager

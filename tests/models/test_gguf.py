@@ -15,6 +15,10 @@ from gguf import GGMLQuantizationType as Type
 
 import gatework as gw
 from gatework.checkpoints import slabs
+from gatework.checkpoints.checkpoint import Packed
+from gatework.checkpoints.gguf import layouts
+from gatework.checkpoints.joining import dequantized
+from gatework.checkpoints.matching import Tensor
 from tests.checkpoints import (
     APPLE_DOUBLE,
     CONVERTED,
@@ -120,12 +124,11 @@ def test_floats_are_kept(tmp_path, kind, dtype):
 
 def test_other_types_are_dequantized_with_one_warning(tmp_path):
     up = values_of("llama", "blk.0.ffn_up.weight")
-    tensors = {
-        "blk.0.ffn_up.weight": (gguf.quantize(up, Type.Q4_0), Type.Q4_0),
-        "blk.1.ffn_up.weight": (gguf.quantize(up, Type.Q5_1), Type.Q5_1),
-    }
-    with pytest.warns(UserWarning, match="Q4_0 tensors, Q5_1 tensors") as caught:
+    kinds = Type.MXFP4, Type.Q5_1
+    tensors = {f"blk.{n}.ffn_up.weight": (gguf.quantize(up, k), k) for n, k in enumerate(kinds)}
+    with pytest.warns(UserWarning, match="dequantized: MXFP4 tensors\\.") as caught:
         model, _ = gw.load(rewritten(tmp_path, "llama", tensors=tensors))
+    assert formats_of(model)["layers.1.ffn.gate_up.weight"] == ["q8_0", "q5_1"]
     assert [warning.filename for warning in caught] == [__file__]
     gate, up = model.layers[0].ffn.gate_up.weight.get_value()
     assert (gate.format, model.dtype) == ("q8_0", "bfloat16")
@@ -133,16 +136,29 @@ def test_other_types_are_dequantized_with_one_warning(tmp_path):
     np.testing.assert_array_equal(up, reference.astype("bfloat16"))
 
 
-@pytest.mark.parametrize("kind", [Type.Q4_0, Type.Q8_0, Type.BF16])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("format", "kept"), [("q4_k", "affine4"), ("q6_k", None)])
+def test_columns_that_move_within_a_block_keep_their_values(format, kept):
+    """Qwen3.5's converter reorders heads of 128 columns."""
+    weight = gw.quantize(np.random.default_rng(0).standard_normal((3, 256), np.float32), format)
+    packed = Packed.of(weight)
+    tensors = {"out": Tensor("out", weight.shape, "F32", lambda: packed, packed.scheme)}
+    layouts._Edits(tensors, "").change("out", lambda x: np.roll(x, x.shape[1] // 2, 1), run=128)
+    assert (tensors["out"].scheme and tensors["out"].scheme.format) == kept
+    theirs = gguf.dequantize(np.asarray(packed.arrays[0]), Type[format.upper()])
+    np.testing.assert_array_equal(dequantized(tensors["out"]).read(), np.roll(theirs, 128, 1))
+
+
+@pytest.mark.parametrize("kind", [Type.MXFP4, Type.Q4_0, Type.BF16])
 def test_large_tensors_are_read_in_slabs(tmp_path, monkeypatch, kind):
     path = rewritten(tmp_path, "llama", kind=kind)
     stored = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
     monkeypatch.setattr(slabs, "SLAB_WEIGHTS", 1920)
-    with warnings.catch_warnings(action="ignore"):  # that Q4_0 is dequantized
+    with warnings.catch_warnings(action="ignore"):  # that MXFP4 is dequantized
         model, _ = gw.load(path, dtype="float32")
     for module, name in (model.embed, "token_embd"), (model.layers[1].ffn.down, "blk.1.ffn_down"):
         weight = module.weight.get_value()
-        values = weight.dequantize() if kind == Type.Q8_0 else weight
+        values = weight.dequantize() if kind == Type.Q4_0 else weight
         np.testing.assert_array_equal(values, stored[f"{name}.weight"])
 
 
@@ -150,7 +166,7 @@ def test_large_tensors_are_read_in_slabs(tmp_path, monkeypatch, kind):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @pytest.mark.parametrize(
     ("kind", "quantize", "kept_bits"),
-    [(Type.Q4_0, None, 16), (Type.Q4_0, "q8_0", 8.5), (Type.Q8_0, None, 8.5)],
+    [(Type.MXFP4, None, 16), (Type.Q4_0, "q8_0", 8.5), (Type.Q8_0, None, 8.5)],
 )
 def test_a_large_table_peaks_near_what_is_kept(tmp_path, kind, quantize, kept_bits):
     rows = np.tile(gguf.quantize(values_of("llama", "token_embd.weight"), kind), (5000, 1))

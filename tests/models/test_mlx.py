@@ -136,10 +136,10 @@ def test_experts_whose_gate_and_up_differ_in_format_are_dequantized(tmp_path):
 @pytest.mark.parametrize(
     ("entries", "damage", "message"),
     [
-        ({"quantization": {"mode": "mxfp4"}}, None, r"quantization\.mode='mxfp4'"),
-        ({"quantization": {DOWN: {"bits": 1}}}, None, r"quantization\.bits=1"),
+        ({"quantization": {"mode": "mxfp8"}}, None, r"quantization\.mode='mxfp8'"),
+        ({"quantization": {DOWN: {"bits": 1}}}, None, r"quantization\..*\.bits=1"),
         ({"model_file": "model.py"}, None, "model_file"),
-        ({"quantization": None}, None, "quantization_config is not supported"),
+        ({"quantization": None}, None, "quant_method=None is not supported"),
         ({}, lambda t: t.pop(f"{DOWN}.biases"), r"down_proj\.weight has dtype U32"),
         ({"intermediate_size": 256}, None, r"down_proj\.weight has shape"),
     ],

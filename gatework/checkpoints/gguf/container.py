@@ -15,14 +15,20 @@ import gguf
 import numpy as np
 
 from gatework.checkpoints import slabs
-from gatework.checkpoints.checkpoint import Q8_0, Packed, Part, Shape
+from gatework.checkpoints.checkpoint import Packed, Part, Shape
 from gatework.checkpoints.files import check_present, damaged
 from gatework.checkpoints.matching import FLOATS, Tensor
+from gatework.formats.packed import FORMATS
+from gatework.formats.packed.ggml import InBlocks
+from gatework.formats.schemes import scheme
 
 # By GGUF's number for each type.
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _MOST_AXES = 4
+
+# The types that stay packed.
+SCHEMES = {name.upper(): scheme(name) for name, f in FORMATS.items() if isinstance(f, InBlocks)}
 
 
 class Contents(NamedTuple):
@@ -120,8 +126,8 @@ def _read_one(path: Path) -> Contents:
             raise damaged(path, f"does not hold {entry.name} of shape {entry.shape}, as it says")
         load = functools.partial(_load, path, start + entry.offset, stored, kind)
         dtype = kind.name if kind.name in FLOATS else "F32"
-        scheme = Q8_0 if kind.name == "Q8_0" else None
-        contents.tensors[entry.name] = Tensor(entry.name, entry.shape, dtype, load, scheme, load)
+        packed = SCHEMES.get(kind.name)
+        contents.tensors[entry.name] = Tensor(entry.name, entry.shape, dtype, load, packed, load)
         contents.types[entry.name] = kind.name
     return contents
 
@@ -162,8 +168,8 @@ def _load(path: Path, offset: int, stored: Shape, kind: Any, rows: slice = slice
     data = np.asarray(np.memmap(path, np.uint8, "r", offset, stored))[rows]
     if kind.name in FLOATS:
         return data.view(FLOATS[kind.name])
-    if kind.name == "Q8_0":
-        return Packed((data,), Q8_0)
+    if kind.name in SCHEMES:
+        return Packed((data,), SCHEMES[kind.name])
     shape = gguf.quant_shape_from_byte_shape(data.shape, kind)
     if len(shape) == 1 or math.prod(shape) <= slabs.SLAB_WEIGHTS:
         return gguf.dequantize(data, kind)

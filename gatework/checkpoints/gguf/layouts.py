@@ -3,15 +3,19 @@
 import dataclasses
 import functools
 import operator
+import typing
 from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from gatework.checkpoints.checkpoint import Part
+from gatework.checkpoints.checkpoint import Packed, Part
 from gatework.checkpoints.gguf.configs import ROPE_DIVISORS
 from gatework.checkpoints.joining import dequantized
 from gatework.checkpoints.matching import Tensor
+from gatework.formats.packed.affine import GROUP_SIZES
+from gatework.formats.packing import as_stream
+from gatework.formats.schemes import Scheme
 from gatework.layers import Decoder
 from gatework.models.config import Config
 from gatework.models.gguf import Gguf
@@ -43,8 +47,8 @@ class _Edits:
 
     def change(self, name: str, change: Callable[[np.ndarray], np.ndarray], run: int = 0) -> None:
         if tensor := self.tensors.get(self.prefix + name):
-            if tensor.scheme and run % tensor.scheme.group_size:
-                tensor = dequantized(tensor)
+            if tensor.scheme and run % tensor.scheme.packed_format.block:
+                tensor = _without_blocks(tensor, tensor.scheme, run)
             read = functools.partial(_changed, tensor, change)
             self.tensors[self.prefix + name] = tensor._replace(read=read, read_rows=None)
 
@@ -54,6 +58,20 @@ class _Edits:
                 count = len(range(whole.shape[0])[place])
                 self.tensors[self.prefix + part] = whole._replace(shape=(count, *whole.shape[1:]))
                 self.change(part, operator.itemgetter(place))
+
+
+def _without_blocks(tensor: Tensor, scheme: Scheme, run: int) -> Tensor:
+    """The same values, in a form whose columns can move in such runs."""
+    if run % scheme.group_size or scheme.group_size not in GROUP_SIZES:
+        return dequantized(tensor)
+    affine = scheme._replace(format=f"affine{scheme.packed_format.bits}")
+
+    def read() -> Packed:
+        weight = typing.cast(Packed, tensor.read()).quantized()
+        arrays = as_stream(weight.codes, weight.bits), *weight.factors()
+        return Packed(tuple(map(np.asarray, arrays)), affine)
+
+    return tensor._replace(read=read, scheme=affine)
 
 
 def _changed(tensor: Tensor, change: Callable[[np.ndarray], np.ndarray]) -> Part:

@@ -43,8 +43,11 @@ def read(source: Source) -> Checkpoint:
         counts[types[name]] += math.prod(tensor.shape)
     # A file does not say what its quantized weights came from. These families train in bfloat16.
     dtype = np.dtype(FLOATS.get(counts.most_common(1)[0][0], "bfloat16"))
-    expanded = [f"{kind} tensors" for kind in sorted(counts.keys() - FLOATS.keys() - {"Q8_0"})]
-    expanded += [n for n, t in tensors.items() if types.get(n) == "Q8_0" and not t.scheme]
+    others = counts.keys() - FLOATS.keys() - container.SCHEMES.keys()
+    expanded = [f"{kind} tensors" for kind in sorted(others)]
+    expanded += [
+        n for n, t in tensors.items() if types.get(n) in container.SCHEMES and not t.scheme
+    ]
     weights = joining.Weights(model, matches, summed_norms=True)
     joining.warn_dequantized(source.name, expanded + weights.dequantized)
     return Checkpoint(model, tokenizer, dtype, weights.read, weights.packed_bytes())

@@ -122,12 +122,12 @@ def _batches(weights: Mapping[str, tuple[Any, ...]]) -> list[arrays.Weights]:
     room = 0
     for path, parts in weights.items():
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), parts)
-        if odd := [x.dtype for x in jax.tree.leaves(shapes) if x.dtype not in DTYPE_CODES]:
-            raise TypeError(f"save: {path} has dtype {odd[0]}; cast it to a wider one.")
         stored = tuple(
             jax.eval_shape(Packed.of, part) if isinstance(part, Quantized) else part
             for part in shapes
         )
+        if odd := [x.dtype for x in jax.tree.leaves(stored) if x.dtype not in DTYPE_CODES]:
+            raise TypeError(f"save: {path} has dtype {odd[0]}; cast it to a wider one.")
         if bytes_of(stored) > room:
             batches.append({})
             room = _BATCH_BYTES

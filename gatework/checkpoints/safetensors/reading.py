@@ -1,13 +1,14 @@
-"""Reads a folder of `config.json` and safetensors, from transformers or from MLX."""
+"""Reads a folder of `config.json` and safetensors, from transformers, MLX or a quantizer."""
 
 import jax
 import numpy as np
 
 from gatework.checkpoints import joining, tokenizer
 from gatework.checkpoints.checkpoint import Check, Checkpoint
-from gatework.checkpoints.files import naming, read_json
-from gatework.checkpoints.matching import FLOATS, Tensor, match
-from gatework.checkpoints.safetensors import mlx, settings, shards
+from gatework.checkpoints.files import naming, read_json, warn
+from gatework.checkpoints.matching import FLOATS, Tensor, match, refuse
+from gatework.checkpoints.safetensors import mlx, quantized, settings, shards
+from gatework.checkpoints.safetensors.grids import Gathered, Inconsistent
 from gatework.checkpoints.sources import Source
 from gatework.models.config import Config
 from gatework.models.registry import resolve
@@ -24,21 +25,36 @@ def read(source: Source, check: Check) -> Checkpoint:
     path = source.file(_CONFIG)
     entries = read_json(path)
     with naming(path):
-        family, config = resolve(mlx.plain_config(entries))
+        plain, gather = quantized.split_config(entries)
+        family, config = resolve(plain)
         trial = family.build(config)
-    check(trial, not mlx.is_quantized(entries))
+    check(trial, gather is None)
 
     small = [name for name in source.files if name == settings.NAME or tokenizer.needs(name)]
     folder = source.fetch(small)
-    tensors = mlx.with_packed(shards.list_tensors(source))
+    found = Gathered(shards.list_tensors(source))
+    try:
+        (gather or mlx.gather)(found)
+    except Inconsistent as error:
+        refuse([str(error)], source.name)
+    tensors = found.tensors
     config = _settle_head(config, tensors)
     model = family.build(config)
     model.generation_config = Config(settings.generation_config(source, entries))
-    matches = match(model, family.tensors, tensors, family.unused(config), source.name)
+    unused = "|".join([family.unused(config), *found.spare])
+    matches = match(model, family.tensors, tensors, unused, source.name)
     summed_norms = family.summed_norms({name: tensor.shape for name, tensor in tensors.items()})
     weights = joining.Weights(model, matches, summed_norms)
-    joining.warn_dequantized(source.name, weights.dequantized)
-    dtype = np.dtype(FLOATS[tensors[_EMBED].dtype])
+    joining.warn_dequantized(source.name, found.dequantized + weights.dequantized)
+    if found.rounded:
+        warn(
+            f"{source.name}: its maker also rounds {' and '.join(found.rounded)}, and gatework "
+            "quantizes only the weights. To simulate that, pass precision=gw.Precision(...)."
+        )
+    # Only affine scales have the dtype of the weight that they came from.
+    embed, norm = tensors[_EMBED], matches["norm.weight"].tensors[0]
+    typical = norm if embed.scheme and not embed.scheme.packed_format.has_biases else embed
+    dtype = np.dtype(FLOATS[typical.dtype])
     return Checkpoint(
         model, tokenizer.read(folder, small), dtype, weights.read, weights.packed_bytes()
     )

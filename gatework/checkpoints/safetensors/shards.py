@@ -1,20 +1,28 @@
 """The tensors in a folder of safetensors files."""
 
 import functools
+import json
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from gatework.checkpoints import slabs
 from gatework.checkpoints.files import check_inside, check_present, damaged, read_json
 from gatework.checkpoints.matching import Tensor
+from gatework.checkpoints.safetensors.container import DTYPE_CODES, LENGTH_BYTES, data_of
 from gatework.checkpoints.sources import NO_PICKLES, PICKLES, Source
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
+_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()} | {
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu)
+}
 _SHARD = re.compile(r"model(\.safetensors)?-(?P<number>\d{5})-of-(?P<count>\d{5})\.safetensors")
 _WRAPPERS = re.compile(r"^(model\.|language_model\.)+")
 
@@ -29,26 +37,47 @@ def list_tensors(source: Source) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     names = _shard_names(source)
     for file in map(source.fetch(names).joinpath, names):
-        with _open(file) as shard:
-            for name in shard.keys():  # noqa: SIM118 - a shard is not a dict
-                header, key = shard.get_slice(name), _unwrapped(name)
-                if key in tensors:
-                    raise ValueError(f"{name} in {file} repeats the tensor {tensors[key].name}.")
-                read, rows = (functools.partial(f, file, name) for f in (_read, _read_rows))
-                shape = tuple(header.get_shape())
-                tensors[key] = Tensor(name, shape, header.get_dtype(), read, read_rows=rows)
+        for name, entry in _entries(file).items():
+            if (key := _unwrapped(name)) in tensors:
+                raise ValueError(f"{name} in {file} repeats the tensor {tensors[key].name}.")
+            read = functools.partial(_read, file, entry)
+            tensors[key] = Tensor(name, entry.shape, entry.dtype, read, read_rows=read)
     return tensors
 
 
-def _read(file: Path, name: str) -> np.ndarray:
-    # A file is mapped only while it is read, so its pages do not pile up beside the weights.
-    with _open(file) as shard:
-        return shard.get_tensor(name)
+class _Entry(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
 
 
-def _read_rows(file: Path, name: str, rows: slice) -> np.ndarray:
-    with _open(file) as shard:
-        return shard.get_slice(name)[rows]
+def _entries(file: Path) -> dict[str, _Entry]:
+    """The library checks the header against the file. It cannot read 8-bit floats, so we do."""
+    check_present(file)
+    try:
+        with safe_open(file, framework="numpy") as shard:
+            names = shard.keys()
+    except SafetensorError as error:
+        raise damaged(file, f"is not a whole safetensors file ({error})") from None
+    with file.open("rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(LENGTH_BYTES), "little")))
+        data = stream.tell()
+    entries = {name: header[name] for name in names}
+    return {
+        name: _Entry(entry["dtype"], tuple(entry["shape"]), data + entry["data_offsets"][0])
+        for name, entry in entries.items()
+    }
+
+
+def _read(file: Path, entry: _Entry, rows: slice = slice(None)) -> np.ndarray:
+    dtype, (count, *rest) = _DTYPES[entry.dtype], entry.shape or (1,)
+    wanted = range(count)[rows]
+    values = slabs.empty((len(wanted), *rest), dtype)
+    with file.open("rb") as stream:
+        stream.seek(entry.start + wanted.start * math.prod(rest) * dtype.itemsize)
+        if stream.readinto(data_of(values)) != values.nbytes:
+            raise damaged(file, "became shorter while it was read")
+    return values if entry.shape else values.reshape(())
 
 
 def _shard_names(source: Source) -> list[str]:
@@ -90,11 +119,3 @@ def _why(source: Source) -> str:
         if name.endswith(PICKLES):
             return f", but {name}. {NO_PICKLES}"
     return ". Copy or download the weights too."
-
-
-def _open(file: Path) -> Any:
-    check_present(file)
-    try:
-        return safe_open(file, framework="numpy")
-    except SafetensorError as error:
-        raise damaged(file, f"is not a whole safetensors file ({error})") from None
