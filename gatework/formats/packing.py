@@ -11,6 +11,7 @@ Other widths lie in slices. A code is cut into parts of 4, 2 and 1 bits, lowest 
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 
@@ -51,29 +52,27 @@ def as_stream(words: UInt[Array, "*batch words"], bits: int) -> UInt32[Array, "*
     return to_stream(unpack(words, bits), bits)
 
 
-def tile_columns(bits: int) -> int:
-    """The columns in a tile of planes, or in a run of slices."""
-    return TILE_WORDS * 16 // bits if bits in PLANAR_BITS else RUN
+def slots_of(words: UInt[Array, "*batch words"], bits: int) -> list[Int32[Array, "*batch _"]]:
+    """Codes by shifts and masks alone: each slot of some tiles, or each 8 columns of some runs."""
+    words = words.astype(jnp.int32)
+    if bits in PLANAR_BITS:
+        return [words >> shift & 2**bits - 1 for shift in range(0, 16, bits)]
+    runs = itertools.batched(jnp.split(words, words.shape[-1], axis=-1), bits)
+    places = jnp.arange(TILE_WORDS, dtype=jnp.int32)
+    return [slot for run in runs for slot in slots_of_run(run, places)]
 
 
-def slots_of(
-    words: Sequence[Int32[Array, "*#batch #8"]], bits: int, places: Int32[ArrayLike, "*#batch 8"]
+def slots_of_run(
+    words: Sequence[Int32[Array, "*#batch #8"]], places: Int32[Array, "*#batch 8"]
 ) -> Iterator[Int32[Array, "*batch 8"]]:
-    """The codes of `tile_columns` columns, eight at a time.
-
-    `words` is one array for a tile of planes, or one for each word of a run of slices. `places`
-    counts from 0 to 7.
-    """
+    """The codes in a run of slices, from each of its words. `places` counts from 0 to 7."""
 
     def part(column: int, low: int, size: int) -> Array:
         word, shift = divmod(column * size, 32)
         return (words[low + word] >> places * size + shift & 2**size - 1) << low
 
-    for column in range(0, tile_columns(bits), TILE_WORDS):
-        if bits in PLANAR_BITS:
-            yield words[0] >> column // TILE_WORDS * bits & 2**bits - 1
-        else:
-            yield functools.reduce(operator.or_, (part(column, *cut) for cut in _cut(bits)))
+    for column in range(0, RUN, TILE_WORDS):
+        yield functools.reduce(operator.or_, (part(column, *cut) for cut in _cut(len(words))))
 
 
 def _cut(bits: int) -> list[tuple[int, int]]:

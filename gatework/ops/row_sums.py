@@ -4,8 +4,9 @@ Given one row, XLA's dot first copies the whole weight to float32.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jaxtyping import Array, Float, Int32
 
 from gatework.formats import Quantized
 from gatework.formats.floats import wide
-from gatework.formats.packing import TILE_WORDS, in_runs, joined_runs
+from gatework.formats.packing import PLANAR_BITS, RUN, TILE_WORDS, in_runs, joined_runs, slots_of
 
 type Weight = Float[Array, "*batch out in"] | Quantized
 type Experts = Int32[Array, "*batch"] | None
@@ -30,8 +31,7 @@ def multiply_and_sum(
 ) -> Float[Array, "*batch out"]:
     """In float32. With `experts`, the weight is [E, out, in], and each row names its own."""
     x, width = x.astype(wide(x.dtype)), x.shape[-1]
-    decoded = isinstance(weight, Quantized) and not weight.packed_format.basic
-    if decoded or jax.export.is_symbolic_dim(width) or width == 0 or width % _LANES:
+    if jax.export.is_symbolic_dim(width) or width == 0 or width % _LANES:
         return _whole(x, weight, experts)
     in_lanes = _packed_in_lanes if isinstance(weight, Quantized) else _dense_in_lanes
     return lax.platform_dependent(x, weight, experts, cpu=in_lanes, default=_whole)
@@ -48,28 +48,17 @@ def _whole(x: Array, weight: Weight, experts: Experts) -> Array:
     if not weight.packed_format.basic:
         return (x[..., None, :] * weight.dequantize()).sum(axis=-1)
     # Each group is summed to 8 values before it is scaled.
-    slots = 16 // weight.bits
     x = in_runs(in_runs(x, weight.group_size)[..., None, :, :], TILE_WORDS)
-    words = in_runs(weight.codes, weight.group_size // slots)
+    words = in_runs(weight.codes, weight.group_size * weight.bits // 16)
+    tiles = (words[..., at : at + TILE_WORDS] for at in range(0, words.shape[-1], TILE_WORDS))
+    slots = (slot for tile in tiles for slot in slots_of(tile, weight.bits))
     sums = jnp.zeros((), jnp.float32)
-    for index, columns in enumerate(jnp.unstack(x, axis=-2)):
-        tile, slot = divmod(index, slots)
-        tile_words = words[..., tile * TILE_WORDS : (tile + 1) * TILE_WORDS]
-        sums += _codes(tile_words, slot, weight) * columns
+    for codes, columns in zip(slots, jnp.unstack(x, axis=-2), strict=True):
+        sums += weight.packed_format.element(codes) * columns
     sums *= weight.scales.astype(jnp.float32)[..., None]
-    for biases in _biases(weight):
-        sums += biases.astype(jnp.float32)[..., None] * x.sum(axis=-2)
+    if weight.biases is not None:
+        sums += weight.biases.astype(jnp.float32)[..., None] * x.sum(axis=-2)
     return sums.sum(axis=(-2, -1))
-
-
-def _biases(weight: Quantized) -> list[Array]:
-    """One array, or none."""
-    return jax.tree.leaves(weight.biases)
-
-
-def _codes(words: Array, slot: int, weight: Quantized) -> Array:
-    zero, mask = weight.packed_format.zero_code, 2**weight.bits - 1
-    return ((words.astype(jnp.int32) >> slot * weight.bits & mask) - zero).astype(jnp.float32)
 
 
 def _dense_in_lanes(x: Array, weight: Array, experts: Experts) -> Array:
@@ -82,20 +71,31 @@ def _dense_in_lanes(x: Array, weight: Array, experts: Experts) -> Array:
 
 
 def _packed_in_lanes(x: Array, weight: Quantized, experts: Experts) -> Array:
-    """A run is a group. x is reordered as the codes are packed, so that the lanes line up."""
-    tiles = in_runs(in_runs(x[..., None, :], TILE_WORDS * 16 // weight.bits), TILE_WORDS)
-    by_slot = joined_runs(jnp.moveaxis(tiles, -2, 0))
+    """A run is a group, or two of 16. x is reordered as the codes are, so that lanes line up."""
+    size = max(weight.group_size, RUN)
+    tile = TILE_WORDS * 16 // weight.bits if weight.bits in PLANAR_BITS else size
+    by_slot = joined_runs(jnp.moveaxis(in_runs(in_runs(x[..., None, :], tile), TILE_WORDS), -2, 0))
     by_slot, totals = lax.optimization_barrier((by_slot, by_slot.sum(axis=0)))
+    scales, biases, whose = weight.scales, weight.biases, experts
+    if scales.dtype.itemsize == 1:  # or the loop would widen them in every lane
+        chosen = jax.tree.map(lambda leaf: _select(leaf, experts), weight)
+        (scales, biases), whose = lax.optimization_barrier(chosen.factors()), None
 
     def terms(run: Callable[..., Array]) -> Array:
-        words, scales = run(weight.codes, experts), run(weight.scales, experts)
-        products = (_codes(words, slot, weight) * run(x) for slot, x in enumerate(by_slot))
-        sums = functools.reduce(jnp.add, products) * scales.astype(jnp.float32)
-        for biases in _biases(weight):
-            sums += run(biases, experts).astype(jnp.float32) * run(totals)
-        return sums
+        slots = map(weight.packed_format.element, slots_of(run(weight.codes, experts), weight.bits))
+        products = [values * run(x) for values, x in zip(slots, by_slot, strict=True)]
+        groups = itertools.batched(products, len(products) * weight.group_size // size)
+        own = run(scales, whose).astype(jnp.float32)
+        sums = [_added(group) * own[..., n : n + 1] for n, group in enumerate(groups)]
+        if biases is not None:
+            sums.append(run(biases, whose).astype(jnp.float32) * run(totals))
+        return _added(sums)
 
-    return _sum_of_runs(terms, weight.scales.shape[-1], _PACKED_RUNS)
+    return _sum_of_runs(terms, x.shape[-1] // size, _PACKED_RUNS)
+
+
+def _added(terms: Iterable[Array]) -> Array:
+    return functools.reduce(jnp.add, terms)
 
 
 def _sum_of_runs(terms: Callable[[Callable[..., Array]], Array], count: int, aim: int) -> Array:
@@ -113,4 +113,4 @@ def _sum_of_runs(terms: Callable[[Callable[..., Array]], Array], count: int, aim
         return _select(runs, experts, ..., index, slice(None))
 
     each = (terms(functools.partial(run, index)) for index in range(together))
-    return lax.optimization_barrier(functools.reduce(jnp.add, each)).sum(axis=(-2, -1))
+    return lax.optimization_barrier(_added(each)).sum(axis=(-2, -1))

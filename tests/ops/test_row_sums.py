@@ -21,6 +21,10 @@ from tests.references import assert_close, f64
         combination("float32", 16, 11),
         combination("q8_0", 32, 29),
         *(combination(f"affine{bits}", group, 6) for bits in (4, 8) for group in (32, 64, 128)),
+        ("affine3", 64, 2),
+        *(combination(f"affine{bits}", group, 3) for bits, group in ((2, 128), (5, 32), (6, 64))),
+        *(combination(format, 32, 8) for format in ("q4_0", "q5_1", "q5_k", "fp8", "mxfp4")),
+        *(combination(format, 16, 16) for format in ("q6_k", "nvfp4")),
     ],
 )
 def test_any_number_of_runs(format, group, runs, experts):
@@ -41,7 +45,7 @@ def test_a_row_that_was_cast_down_stays_rounded():
     assert jax.jit(lambda x: multiply_and_sum(x.astype("bfloat16"), weight))(x) == 32
 
 
-@pytest.mark.parametrize("format", ["bfloat16", "q8_0", combination("affine4")])
+@pytest.mark.parametrize("format", ["bfloat16", "q8_0", *map(combination, ["affine4", "fp8"])])
 def test_chosen_experts_are_not_copied(format):
     weight = jnp.zeros((8, 512, 1024), "bfloat16")
     if format != "bfloat16":
