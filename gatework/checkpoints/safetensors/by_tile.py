@@ -41,7 +41,8 @@ def compressed_tensors(settings: Settings) -> Callable[[Gathered], None]:
     settings.section("sparsity_config").choice("format", (None, "dense"))
     for name in "transform_config", "moe_sparsity_config":
         settings.choice(name, (None, {}))
-    tiles, symmetric = [], set()
+    tiles: list[Tile] = []
+    symmetric = set()
     rounded = {"keys and values"} if settings.get("kv_cache_scheme") else set()
     groups = settings.section("config_groups")
     for group in map(groups.section, groups.names()):

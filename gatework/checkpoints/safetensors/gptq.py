@@ -51,7 +51,7 @@ def gptq(settings: Settings) -> Callable[[Gathered], None]:
             groups = found.take_groups(f"{module}g_idx", shape[1], count)
             if groups is None and (varies or settings.get("desc_act")):
                 raise Inconsistent(f"{module}g_idx is missing")
-            size = group_size if groups is None or not varies else np.bincount(groups).max()
+            size = group_size if groups is None or not varies else int(np.bincount(groups).max())
             read = functools.partial(_gptq_zeros, zeros, own, outputs, less_one)
             grid = Grid(
                 codes.name,
