@@ -1,10 +1,9 @@
-"""Fine-tunes a model with LoRA and optax, saves it, and loads it again.
+"""Fine-tunes a model with LoRA and optax, saves the adapters for PEFT, and loads them again.
 
 python examples/lora.py tuned
 python examples/lora.py tuned-4bit --quantize affine4
 """
 
-import jax
 import optax
 import typer
 from flax import nnx
@@ -18,60 +17,47 @@ TEXTS = [
 ]
 
 
-def add_adapters(model, layers, rank):
-    """Each adapter starts at zero, beside a linear layer that stays as it is."""
-    rngs = nnx.Rngs(0)
-    for layer in model.layers[-layers:]:
-        base = layer.mixer.out
-        layer.mixer.out = nnx.LoRA(
-            base.in_features, rank, base.out_features, base_module=base, rngs=rngs
-        )
-
-
 def loss_of(model, tokens, mask):
     return -gw.log_probs(model, tokens, mask=mask).sum() / mask[:, 1:].sum()
 
 
+@nnx.jit
+def step(model, optimizer, tokens, mask):
+    only_adapters = nnx.DiffState(0, nnx.LoRAParam)
+    loss, gradients = nnx.value_and_grad(loss_of, argnums=only_adapters)(model, tokens, mask)
+    optimizer.update(model, gradients)
+    return loss
+
+
 def train(model, tokens, mask, steps, learning_rate):
-    """Gives the trained model, and the loss before each step."""
-    structure, adapters, frozen = nnx.split(model, nnx.LoRAParam, ...)
-    optimizer = optax.adam(learning_rate)
-
-    @jax.jit
-    def step(adapters, state, frozen):
-        def loss(adapters):
-            return loss_of(nnx.merge(structure, adapters, frozen), tokens, mask)
-
-        value, gradients = jax.value_and_grad(loss)(adapters)
-        updates, state = optimizer.update(gradients, state)
-        return optax.apply_updates(adapters, updates), state, value
-
-    state, losses = optimizer.init(adapters), []
+    """Changes the model's adapters, and gives the loss before each step."""
+    optimizer, losses = nnx.Optimizer(model, optax.adam(learning_rate), wrt=nnx.LoRAParam), []
     for index in range(steps):
-        adapters, state, loss = step(adapters, state, frozen)
-        losses.append(float(loss))
-        print(f"step {index}: loss {loss:.3f}")
-    return nnx.merge(structure, adapters, frozen), losses
+        losses.append(float(step(model, optimizer, tokens, mask)))
+        print(f"step {index}: loss {losses[-1]:.3f}")
+    return losses
 
 
 def main(
     folder: str,
     source: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     quantize: str | None = None,
-    layers: int = 8,
+    layers: int = 4,
     rank: int = 8,
+    dropout: float = 0.0,
     steps: int = 20,
-    learning_rate: float = 2e-2,
+    learning_rate: float = 5e-3,
 ):
     model, tokenizer = gw.load(source, dtype="float32", quantize=quantize)
     batch = tokenizer(TEXTS, padding=True, return_tensors="np")
     tokens, mask = batch["input_ids"], batch["attention_mask"] == 1
 
-    add_adapters(model, layers, rank)
-    model, losses = train(model, tokens, mask, steps, learning_rate)
-    gw.save(folder, model, tokenizer)
+    last = [f"layers.{index}.*" for index in range(len(model.layers))[-layers:]]
+    model = gw.lora.add(model, rank=rank, alpha=2 * rank, names=last, dropout=dropout)
+    losses = train(model, tokens, mask, steps, learning_rate)
+    gw.save(folder, model, format="peft")
 
-    model, tokenizer = gw.load(folder)
+    model, tokenizer = gw.load(source, dtype="float32", quantize=quantize, adapter=folder)
     losses.append(float(loss_of(model, tokens, mask)))
     print(f"loaded again: loss {losses[-1]:.3f}")
     print(gw.generate(model, tokenizer, "Q: What is gatework?\nA:", max_new_tokens=12).text)

@@ -14,6 +14,7 @@ from gatework.checkpoints.checkpoint import Check, Checkpoint, Packed, Part, Sto
 from gatework.checkpoints.gguf import reading as gguf
 from gatework.checkpoints.native import manifest
 from gatework.checkpoints.native import reading as native
+from gatework.checkpoints.peft.matching import match
 from gatework.checkpoints.safetensors import reading as safetensors
 from gatework.checkpoints.safetensors import shards
 from gatework.checkpoints.slabs import Slabs
@@ -38,6 +39,7 @@ def load(
     backend: Backend = "auto",
     mesh: jax.sharding.Mesh | None = None,
     revision: str | None = None,
+    adapter: sources.Location | None = None,
 ) -> tuple[Decoder, Any]:
     """Gives the model and its tokenizer, which is None if the checkpoint holds none.
 
@@ -48,6 +50,8 @@ def load(
         quantize: a format as `quantize` takes it, given to each weight as it is read.
         precision: None keeps the policy that `save` stored, or the default.
         mesh: each weight goes to its devices as it is read.
+        adapter: the folder or Hub id of a LoRA adapter from PEFT or mlx-lm. It stays apart from
+            the weights, as those of `gw.lora.add` do, with its dropout off.
     """
     asked = None if dtype is None else model_dtype(dtype)
     # A GGUF file's config comes with its weights, so what needs no model is checked at once.
@@ -64,20 +68,27 @@ def load(
             trial = prepare(blank, asked)
         if dense and found.on_hub:
             room.check(found.name, trial, {})
+        if stored and found.on_hub:
+            match(stored, blank)
 
     with files.escaping():
         found = sources.locate(source, revision)
+        stored = None if adapter is None else adapters.read(adapter)
         try:
+            adapters.report(found, chosen=stored is not None)
             checkpoint = _read(found, check)
         except FileNotFoundError as error:
             if found.unreachable:  # the cache holds only a part of the repository
                 raise found.unreachable from error
             raise
+        matched = stored and match(stored, checkpoint.model)
         kept = checkpoint.dtype if asked is None else asked
         filling = prepare(checkpoint.model, kept)
         room.check(found.name, filling, checkpoint.stored_bytes)
         with room.exhaustion_explained(found.name):
             _fill(filling, checkpoint, kept)
+            if matched:
+                adapters.apply(matched, filling)
     return checkpoint.model, checkpoint.tokenizer
 
 
@@ -112,7 +123,6 @@ def _parts(filling: Filling, path: str, stored: Stored) -> tuple[Any, ...]:
 
 
 def _read(source: sources.Source, check: Check) -> Checkpoint:
-    adapters.report(source)
     if manifest.NAME in source.files:
         return native.read(source, check)
     if manifest.LOCK in source.files:

@@ -65,13 +65,13 @@ def match(
         blank = weight.get_value()
         # More pieces than there are tensors cannot all be there, however many a config asks for.
         most = len(tensors) + 1
-        forms = [
+        options = [
             list(itertools.islice(_pieces(form.names, blank), most))
-            for form in _forms(path, table, layers)
+            for form in forms(path, table, layers)
         ]
-        pieces = max(forms, key=lambda form: sum(p.name in tensors for p in form) / len(form))
+        pieces = max(options, key=lambda form: sum(p.name in tensors for p in form) / len(form))
         if not any(piece.name in tensors for piece in pieces):
-            names = dict.fromkeys(form[0].name for form in forms)
+            names = dict.fromkeys(form[0].name for form in options)
             faults.append(f"{' or '.join(names)} is missing")
             continue
         found = []
@@ -101,18 +101,22 @@ def written_pieces(
     """
     owners = [owner_of(blank, path[: dot.end()])[0] for dot in re.finditer(r"\.", path)]
     facts = {format, blank.config["model_type"], *(type(owner).__name__ for owner in owners)}
-    forms = [form for form in _forms(path, table, layers) if facts.issuperset(form.conditions)]
-    names = max(forms, key=lambda form: len(form.conditions)).names
+    fitting = [form for form in forms(path, table, layers) if facts.issuperset(form.conditions)]
+    names = max(fitting, key=lambda form: len(form.conditions)).names
     return list(_pieces(names, getattr(*owner_of(blank, path)).get_value()))
 
 
 def refuse(faults: list[str], source: str) -> None:
     if faults:
-        more = f"; and {len(faults) - _SHOWN} more" if len(faults) > _SHOWN else ""
         raise ValueError(
-            f"The tensors in {source} do not fit its config: {'; '.join(faults[:_SHOWN])}{more}. "
+            f"The tensors in {source} do not fit its config: {listed(faults)}. "
             "Check that the config and every weight file come from the same model."
         )
+
+
+def listed(faults: list[str]) -> str:
+    more = f"; and {len(faults) - _SHOWN} more" if len(faults) > _SHOWN else ""
+    return "; ".join(faults[:_SHOWN]) + more
 
 
 def _fits(tensor: Tensor, shape: Shape) -> bool:
@@ -121,7 +125,7 @@ def _fits(tensor: Tensor, shape: Shape) -> bool:
     return stored == wanted and (tensor.scheme is None or tensor.shape[-1] == shape[-1])
 
 
-def _forms(path: str, table: Tensors, layers: str) -> Iterator[_Form]:
+def forms(path: str, table: Tensors, layers: str = "layers") -> Iterator[_Form]:
     """Each way in which a checkpoint may store the weight."""
     layer = found[0] if (found := re.match(r"layers\.\d+\.", path)) else ""
     key, suffix = path.removeprefix(layer), ""

@@ -24,7 +24,10 @@ def blank_of(model: Decoder, format: str) -> Decoder:
     """What the model's config builds. It refuses a model that is more than that and its weights."""
     op, own = f"save: format={format!r}", "or keep it with format='gatework'"
     if lora.settings_of(model):
-        raise ValueError(f"{op} cannot hold adapters. Call gw.lora.merge first, {own}.")
+        raise ValueError(
+            f"{op} cannot hold adapters. Call gw.lora.merge first, save them alone with "
+            f"format='peft', {own}."
+        )
     if model.precision != Precision():
         raise ValueError(
             f"{op} cannot hold the model's precision policy, so the file would give other "

@@ -8,6 +8,7 @@ from gatework.checkpoints import folders
 from gatework.checkpoints.gguf import writing as gguf
 from gatework.checkpoints.native import folder as native_folder
 from gatework.checkpoints.native import saving as native
+from gatework.checkpoints.peft import writing as peft
 from gatework.checkpoints.safetensors import writing as safetensors
 from gatework.layers import Decoder
 from gatework.ops import checks
@@ -17,7 +18,7 @@ _OTHER_TOOLS = {
     "mlx": safetensors.for_mlx,
     "gguf": gguf.write,
 }
-FORMATS = "gatework", *_OTHER_TOOLS
+FORMATS = "gatework", *_OTHER_TOOLS, "peft"
 
 
 def save(
@@ -36,6 +37,7 @@ def save(
         path: a new or empty folder, or an earlier checkpoint. For "gguf", a file.
         format: "gatework" holds all of a model, bit for bit. "safetensors" is for transformers,
             "mlx" for mlx-lm and "gguf" for llama.cpp: these refuse a model that they would change.
+            "peft" holds the model's adapters alone, for PEFT and for `load`'s `adapter=`.
         dequantize: a packed weight that the format cannot hold exactly is written in the model's
             dtype. Otherwise it is refused.
     """
@@ -48,6 +50,8 @@ def save(
     check_destination(path, format)
     if format == "gatework":
         native.write(path, model, tokenizer)
+    elif format == "peft":
+        peft.write(path, model, tokenizer)
     else:
         _OTHER_TOOLS[format](path, model, tokenizer, dequantize)
 
@@ -55,11 +59,12 @@ def save(
 def check_destination(path: Location, format: str) -> None:
     checks.one_of("save", "format", format, FORMATS)
     if path == "" or re.match(r"[A-Za-z][\w+.-]*://", str(path)):
-        kind = "file" if format == "gguf" else "folder"
-        raise ValueError(f"save: path={path!r} must be a {kind} on disk.")
+        wanted = "file" if format == "gguf" else "folder"
+        raise ValueError(f"save: path={path!r} must be a {wanted} on disk.")
     if format == "gatework":
         native_folder.check_ours(expanded(path).absolute())
     elif format == "gguf":
         gguf.check_replaceable(expanded(path))
     else:
-        folders.check_replaceable(expanded(path), safetensors.FOLDER)
+        kind = peft.FOLDER if format == "peft" else safetensors.FOLDER
+        folders.check_replaceable(expanded(path), kind)

@@ -45,6 +45,9 @@ def loader(
     quantize: Quantize = None,
     backend: Annotated[str, typer.Option(help="auto, xla, gpu or tpu.")] = "auto",
     revision: Revision = None,
+    adapter: Annotated[
+        str | None, typer.Option(help="A LoRA adapter from PEFT or mlx-lm: a folder or Hub id.")
+    ] = None,
     draft: Annotated[
         str | None, typer.Option(help="lookup, or a smaller model with the same tokens.")
     ] = None,
@@ -53,7 +56,7 @@ def loader(
     options: dict[str, Any] = {"dtype": dtype, "quantize": quantize, "backend": backend}
 
     def load(model: str) -> dict[str, Any]:
-        loaded, tokenizer = gw.load(model, revision=revision, **options)
+        loaded, tokenizer = gw.load(model, revision=revision, adapter=adapter, **options)
         if tokenizer is None:
             raise ValueError(f"{model} has no tokenizer; pass ids to gatework.generate.")
         proposer = draft if draft in (None, "lookup") else gw.load(draft, **options)[0]

@@ -45,8 +45,7 @@ for _module in pkgutil.iter_modules(families.__path__):
     register(importlib.import_module(f"{families.__name__}.{_module.name}").FAMILY)
 
 
-def resolve(entries: Mapping[str, Any]) -> tuple[Family, Config]:
-    """The family, and the text model's config with its defaults."""
+def family_of(entries: Mapping[str, Any]) -> Family:
     model_type = str(entries.get("model_type")).removesuffix("_text")
     known = {model_type: family for family in FAMILIES for model_type in family.defaults}
     if model_type not in known:
@@ -54,7 +53,13 @@ def resolve(entries: Mapping[str, Any]) -> tuple[Family, Config]:
             f"config: model_type={entries.get('model_type')!r} is not supported; "
             f"gatework runs {', '.join(sorted(known))}. gw.models.register adds others."
         )
-    family, text = known[model_type], _text_entries(Config(entries))
+    return known[model_type]
+
+
+def resolve(entries: Mapping[str, Any]) -> tuple[Family, Config]:
+    """The family, and the text model's config with its defaults."""
+    family, text = family_of(entries), _text_entries(Config(entries))
+    model_type = entries["model_type"].removesuffix("_text")
     text |= {new: text.pop(old) for old, new in family.spellings.items() if old in text}
     config = Config({**family.defaults[model_type], **text, "model_type": model_type})
     config.choice("is_causal", (None, True))
@@ -74,7 +79,8 @@ def _text_entries(outer: Config) -> dict[str, Any]:
     ends = inner.integers("eos_token_id") + outer.integers("eos_token_id")
     if not inner:
         return dict(outer)
-    text = {**inner, "eos_token_id": list(dict.fromkeys(ends))}
+    # PEFT's names for a model's layers depend on whether it has a wrapper.
+    text = {**inner, "eos_token_id": list(dict.fromkeys(ends)), "wrapper": outer["model_type"]}
     if "tie_word_embeddings" in outer and not inner.get("tie_word_embeddings"):
         text["tie_word_embeddings"] = outer["tie_word_embeddings"]
     return text

@@ -249,3 +249,15 @@ def test_a_draft_is_lookup_or_a_model(folder, script):
     for draft in "lookup", folder:
         assert run("generate", folder, "q", "--draft", draft, "--draft-tokens", 2).stdout == "a\n"
     assert "needs a draft" in run("chat", folder, "--draft-tokens", 2, stdin="q").stderr
+
+
+def test_an_adapter_goes_on_the_model_and_not_its_draft(folder, tmp_path_factory, monkeypatch):
+    def note(request):
+        models.extend(request.drafted.members)
+        raise ValueError("no need to run")
+
+    models, adapter = [], tmp_path_factory.mktemp("adapter")
+    gw.save(adapter, adapted := gw.lora.add(gw.load(folder)[0], rank=2), format="peft")
+    monkeypatch.setattr("gatework.generation.text.Decoding", note)
+    run("generate", folder, "q", "--adapter", adapter, "--draft", folder)
+    assert_same_bits(models, [adapted, gw.load(folder)[0]])

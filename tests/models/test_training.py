@@ -54,13 +54,14 @@ def test_adapters_train_around_quantized_weights_and_are_saved(tmp_path):
     model = gw.from_config("tiny-granitemoe", quantize="affine4")
     tokens = np.arange(24).reshape(2, 12)
     mask, before = tokens >= 0, jax.tree.leaves(model)
-    lora.add_adapters(model, layers=2, rank=4)
-    model, losses = lora.train(model, tokens, mask, steps=30, learning_rate=3e-2)
+    model = gw.replace(gw.lora.add(model, rank=4, names="*.mixer.out", dropout=0.1), remat=True)
+    losses = lora.train(model, tokens, mask, steps=30, learning_rate=3e-2)
     assert losses[-1] < losses[0] - 0.1
     gw.save(tmp_path / "tuned", model)
+    model.eval()
     loaded, _ = gw.load(tmp_path / "tuned")
     np.testing.assert_array_equal(loaded(tokens), model(tokens))
-    frozen = jax.tree.leaves(nnx.state(loaded, nnx.Not(nnx.LoRAParam)))
+    frozen = jax.tree.leaves(nnx.state(loaded, nnx.Not((nnx.LoRAParam, nnx.RngState))))
     assert sorted(np.asarray(x).tobytes() for x in frozen) == sorted(
         np.asarray(x).tobytes() for x in before
     )

@@ -34,7 +34,7 @@ DEFAULTS = {
 _MOE = "block_sparse_moe"
 _MLX = stacked(f"{_MOE}.switch_mlp")
 TENSORS = COMMON_TENSORS | {
-    "ffn.router": f"{_MOE}.router.layer | {_MOE}.router",
+    "ffn.router": f"{_MOE}.router.layer | [peft] {_MOE}.router",
     "ffn.experts.gate_up": f"{_MOE}.input_linear.weight | {_MOE}.experts.gate_up_proj | {_MLX[0]}",
     "ffn.experts.down": f"{_MOE}.output_linear.weight | {_MOE}.experts.down_proj | {_MLX[1]}",
 }

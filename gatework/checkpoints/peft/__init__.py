@@ -1,0 +1,1 @@
+"""Folders that hold LoRA adapters alone, as PEFT and mlx-lm write them."""
