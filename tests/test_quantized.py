@@ -239,7 +239,7 @@ def test_a_new_format_needs_no_change_to_an_op(monkeypatch):
             ops.linear(ONES[:rows, :32], weight), [[2480, 7440]] * rows, 1e-6
         )
     with pytest.raises(ValueError, match="not squares"):
-        ops.linear(ONES[:, :32], weight, backend="gpu")
+        ops.linear(ONES[:, :32], weight, backend="tpu")
 
 
 def test_no_gradient_passes_through_quantizing():

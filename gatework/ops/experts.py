@@ -15,7 +15,7 @@ from gatework.formats.floats import wide
 from gatework.ops import checks
 from gatework.ops.backends import HOPPER, TPU, Backend, kernels
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
-from gatework.ops.linear import MOST_PADDING, gpu_limit, product, tpu_limit
+from gatework.ops.linear import MOST_PADDING, gpu_drawback, product, tpu_limit
 from gatework.ops.route import Routing
 from gatework.ops.row_sums import Weight, multiply_and_sum
 from gatework.ops.tiles import Chosen, by_expert, for_kernel, kernel_tiling, tiling, worth_sorting
@@ -235,7 +235,7 @@ _IMPLEMENTATIONS: Implementations[_Settings, Array, Array, Array, Weight, Weight
     Kernel(
         HOPPER,
         _gpu,
-        lambda _, *arrays: gpu_limit(*arrays[3:]),
+        drawback=lambda _, *arrays: gpu_drawback(*arrays[3:]),
         largest=functools.partial(_largest, "gpu"),
     ),
     Kernel(

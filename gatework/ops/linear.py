@@ -19,6 +19,8 @@ from gatework.ops.row_sums import Weight, multiply_and_sum
 from gatework.pallas_kernels.arrays import round_up
 
 _TPU_COLUMNS = 2**15
+# To a kernel, q4_1 is affine4 in groups of 32.
+_TIMED_ON_A_GPU = "q8_0", "affine8", "affine4", "q4_1"
 # The kernels pad no axis of x or of the result beyond a multiple of this many elements.
 MOST_PADDING = 256
 
@@ -50,18 +52,25 @@ def backend_for(backend: Backend, *weights: Weight) -> Backend:
 
 def gpu_limit(*weights: Weight) -> str | None:
     """Why the kernels cannot take a matrix, or stacks of experts."""
+    dense = any(not isinstance(weight, Quantized) and weight.ndim == 2 for weight in weights)
+    return "a dense weight needs no kernel" if dense else None
+
+
+def gpu_drawback(*weights: Weight) -> str | None:
     for weight in weights:
-        if not isinstance(weight, Quantized):
-            if weight.ndim == 2:
-                return "a dense weight needs no kernel"
-        elif weight.format not in ("q8_0", "affine8", "affine4"):
-            return f"the kernel reads q8_0, affine8 and affine4, not {weight.format}"
+        if isinstance(weight, Quantized) and weight.format not in _TIMED_ON_A_GPU:
+            return f"the kernel for {weight.format} has not been checked on a GPU"
     return None
 
 
 def tpu_limit(*weights: Weight) -> str | None:
-    if any(weight.shape[-1] > _TPU_COLUMNS for weight in weights):
-        return f"the kernel holds rows of up to {_TPU_COLUMNS} columns"
+    for weight in weights:
+        if weight.shape[-1] > _TPU_COLUMNS:
+            return f"the kernel holds rows of up to {_TPU_COLUMNS} columns"
+        if isinstance(weight, Quantized) and not weight.packed_format.basic:
+            return (
+                f"the kernel reads 4-bit and 8-bit integers with plain scales, not {weight.format}"
+            )
     return gpu_limit(*weights)
 
 
@@ -86,7 +95,13 @@ def _largest(_: DTypeLike, x: Array, weight: Weight) -> int:
 
 _gpu, _tpu = (with_gradient_of(product)(functools.partial(_kernel, b)) for b in ("gpu", "tpu"))
 _IMPLEMENTATIONS: Implementations[DTypeLike, Array, Weight, Array] = [
-    Kernel(HOPPER, _gpu, lambda _, x, weight: gpu_limit(weight), largest=_largest),
+    Kernel(
+        HOPPER,
+        _gpu,
+        lambda _, x, weight: gpu_limit(weight),
+        drawback=lambda _, x, weight: gpu_drawback(weight),
+        largest=_largest,
+    ),
     Kernel(TPU, _tpu, lambda _, x, weight: tpu_limit(weight), largest=_largest),
     Plain(product),
 ]

@@ -22,6 +22,10 @@ pytestmark = pytest.mark.cuda_compiler
 
 QUERIES, POOL = spec(128, 1, 16, 256, dtype="bfloat16"), spec(512, 64, 4, 256, dtype="bfloat16")
 CASES = {name: case for name, case in TPU_CASES.items() if "attention" not in name} | {
+    **{f"linear {format} 1": linear(format, 1) for format in ("affine3", "q6_k", "nvfp4")},
+    "linear q4_k 16": linear("q4_k", 16),
+    "linear affine3 2048": linear("affine3", 2048),
+    "linear fp8 2048": linear("fp8", 2048),
     "attention in splits": attend(1, 1, 32768, 16, 4, 256),
     "attention of a batch": attend(128, 1, 1024, 32, 8, 64),
     "attention largest": attend(1, 16, 4096, 16, 2, 512, 1024),

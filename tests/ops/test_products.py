@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from gatework import graphs, ops
+from gatework.formats.packed import FORMATS
 from gatework.formats.schemes import quantize_array, scheme
 from gatework.ops.experts import run_experts
 from gatework.pallas_kernels.gpu.hardware import interpreting
@@ -59,6 +60,7 @@ def quantized(weight, format, group_size=None):
         combination("affine8", 128, "float32", ()),
         in_all_versions("affine4", 64, "bfloat16", (70,)),
         combination("affine4", 32, "float32", (1, 1)),
+        combination("q4_0", 32, "float32", (2,)),
     ],
 )
 def test_quantized_linear(backend, format, group, dtype, batch):
@@ -130,11 +132,39 @@ def test_one_row_rounds_no_weight(backend, group, outputs, width):
 
 
 @pytest.mark.parametrize(("bits", "rows"), [combination(2, 1), (3, 4), (5, 1), (6, 0)])
-def test_widths_that_have_no_kernel(bits, rows):
+def test_other_widths_in_plain_jax(bits, rows):
     rng = np.random.default_rng(0)
     x, weight = (rng.standard_normal((size, 128), np.float32) for size in (rows, 9))
     weight = quantized(weight, f"affine{bits}")
     np.testing.assert_allclose(ops.linear(x, weight), x @ f64(weight.dequantize()).T, atol=2e-5)
+
+
+OTHER_FORMATS = [name for name in FORMATS if name not in ("q8_0", "affine8", "affine4")]
+
+
+@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
+@pytest.mark.parametrize(
+    ("format", "rows", "outputs", "width"),
+    [
+        *(combination(format, 1, 9, 768) for format in OTHER_FORMATS),
+        *(combination(format, 3, 9, 256) for format in ("q4_0", "affine3", "q6_k", "nvfp4")),
+        combination("q4_k", 40, 9, 2304),
+        *(
+            pytest.param(format, rows, 1027, 4352, marks=on_hopper)
+            for format in OTHER_FORMATS
+            for rows in (1, 16, 600)
+        ),
+    ],
+)
+def test_the_gpu_kernels_read_every_format(backend, format, rows, outputs, width):
+    rng = np.random.default_rng(0)
+    x, weight = (rng.standard_normal((n, width)) for n in (rows, outputs))
+    # No two groups have scales alike, so a wrong one shows.
+    weight *= np.repeat(rng.uniform(0.2, 2, (outputs, width // 16)), 16, axis=1)
+    x, weight = jnp.asarray(x, "bfloat16"), quantized(jnp.asarray(weight, "bfloat16"), format)
+    out = ops.linear(x, weight, out_dtype="float32", backend=backend)
+    values = weight.dequantize("float32" if rows == 1 else "bfloat16")
+    assert_close(out, f64(x) @ f64(values).T, 1e-4)
 
 
 @pytest.mark.parametrize(("rows", "outputs"), [further(1, 32), further(50, 96)])

@@ -5,6 +5,8 @@ straight into registers. No weight is rounded.
 """
 
 import functools
+import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,14 +14,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, DTypeLike, Float, Int32
+from jaxtyping import Array, DTypeLike, Float, Int32, Shaped
 
 from gatework.formats import Quantized
-from gatework.formats.packing import TILE_WORDS
+from gatework.formats.packing import RUN, TILE_WORDS
 from gatework.pallas_kernels.arrays import pad_last
 from gatework.pallas_kernels.gpu.hardware import interpreting
-from gatework.pallas_kernels.gpu.products.dequantize import plus_power
-from gatework.pallas_kernels.gpu.products.tiling import Stack
+from gatework.pallas_kernels.gpu.products.dequantize import elements, plus_power
+from gatework.pallas_kernels.gpu.products.factors import factors_of, scale_and_bias
+from gatework.pallas_kernels.gpu.products.tiling import Stack, is_sliced
 from gatework.pallas_kernels.gpu.products.warp_mma import group_sums
 from gatework.pallas_kernels.gpu.registers import (
     LANES,
@@ -38,7 +41,10 @@ _TENSOR_CORE_OUTPUTS = 8192  # with fewer, there are too few waves of blocks for
 
 
 class _Window(NamedTuple):
-    """The words that a block loads at once. A lane holds one tile of each of a few outputs."""
+    """The words that a block loads at once. A lane holds one tile of each of a few outputs.
+
+    A tile is one of planes, or a run of slices. A group is the columns of the widest factor.
+    """
 
     shape: tuple[int, int, int, int]  # outputs, groups, tiles in a group, words in a tile
     layout: Layout
@@ -59,34 +65,56 @@ class _Window(NamedTuple):
         return plgpu.layout_cast(spread, self.layout)
 
     def by_tile(self, values: Array, *axes: int) -> Float[Array, "outputs groups tiles"]:
-        spread = lax.broadcast_in_dim(values.astype(jnp.float32), self.shape[:3], axes)
+        spread = lax.broadcast_in_dim(values, self.shape[:3], axes)
         return plgpu.layout_cast(spread, self.layout.reduce(3))
+
+    def factors(self, ref: Ref) -> list[Shaped[Array, "outputs groups tiles"]]:
+        """From one entry for all of a group's tiles, or from one or two for each."""
+        if ref.ndim == 2:
+            return [self.by_tile(load(ref, self.layout.reduce((2, 3))).astype(jnp.float32), 0, 1)]
+        return self._last_axis(ref)
+
+    def each_word(self, ref: Ref) -> list[Array]:
+        """A run of slices, with each word spread over the columns of a slot."""
+        spread = (lax.broadcast_in_dim(x, self.shape, (0, 1, 2)) for x in self._last_axis(ref))
+        return [plgpu.layout_cast(word, self.layout) for word in spread]
+
+    def _last_axis(self, ref: Ref) -> list[Array]:
+        return [load(ref.at[:, :, :, n], self.layout.reduce(3)) for n in range(ref.shape[3])]
 
 
 def _tile_sums(
     window: _Window, weight: Stack, weight_refs: list[Ref], x_ref: Ref
 ) -> Float[Array, "outputs groups tiles"]:
-    words = load(weight_refs[0], window.layout)
-    per_group = [load(ref, window.layout.reduce((2, 3))) for ref in weight_refs[1:]]
-    per_group = [window.by_tile(values, 0, 1) for values in per_group]
+    matrix_ref, *factor_refs = weight_refs
+    words = window.each_word(matrix_ref) if is_sliced(weight) else load(matrix_ref, window.layout)
+    factors = [window.factors(ref) for ref in factor_refs]
     xs = [load(x_ref.at[:, :, slot], window.layout.reduce(0)) for slot in range(x_ref.shape[2])]
     if not isinstance(weight, Quantized):
         return (words.astype(jnp.float32) * window.by_word(xs[0])).sum(axis=3)
+    format, count = weight.packed_format, len(factors[0])
+    groups = [
+        [x.astype(jnp.float32) for x in scale_and_bias(weight, [f[n % len(f)] for f in factors])]
+        for n in range(count)
+    ]
     # With 4-bit weights scalar arithmetic is slower than memory, so large ones use the tensor
     # cores, at the price of more registers.
-    suits = weight.bits == 4 and x_ref.dtype == jnp.bfloat16 and window.shape[2] > 1
-    suits = suits and weight.packed_format.has_biases and weight.shape[1] >= _TENSOR_CORE_OUTPUTS
+    suits = format.basic and weight.bits == 4 and format.has_biases and window.shape[2] > 1
+    suits = suits and x_ref.dtype == jnp.bfloat16 and weight.shape[1] >= _TENSOR_CORE_OUTPUTS
     if suits and not interpreting():
-        return _on_tensor_cores(window, words, xs, *per_group)
-    zero, products = weight.packed_format.zero_code, []
-    for slot, x in enumerate(xs):
-        raised, power = plus_power(words, slot * weight.bits, weight.bits, "float32", window.layout)
-        products.append((raised - (power + zero)) * window.by_word(x))
-    sums = functools.reduce(jnp.add, products).sum(axis=3) * per_group[0]
-    if not weight.packed_format.has_biases:
+        return _on_tensor_cores(window, words, xs, *groups[0])
+    slots = elements(words, format, window.layout)
+    products = [values * window.by_word(x) for values, x in zip(slots, xs, strict=True)]
+    by_group = zip(itertools.batched(products, len(xs) // count), groups, strict=True)
+    sums = _added(_added(own).sum(axis=3) * group[0] for own, group in by_group)
+    if not format.has_biases:
         return sums
-    totals = functools.reduce(jnp.add, (x.astype(jnp.float32) for x in xs)).sum(axis=2)
-    return sums + per_group[1] * window.by_tile(totals, 1, 2)
+    totals = _added(x.astype(jnp.float32) for x in xs).sum(axis=2)
+    return sums + groups[0][1] * window.by_tile(totals, 1, 2)
+
+
+def _added(terms: Iterable[Array]) -> Array:
+    return functools.reduce(jnp.add, terms)
 
 
 def _on_tensor_cores(
@@ -109,16 +137,23 @@ def each_row(
     """An expert past the last is read as the last. With no `experts`, a token takes the first."""
     count, outputs = weight.shape[:2]
     tokens, k = (len(x), 1) if experts is None else experts.shape
-    slots, tiles = 1, 1
+    matrix, slots, tiles, factors = jax.tree.leaves(weight)[0], 1, 1, []
     if isinstance(weight, Quantized):
-        slots, tiles = 16 // weight.bits, weight.group_size * weight.bits // (16 * TILE_WORDS)
+        slots = RUN // TILE_WORDS if is_sliced(weight) else 16 // weight.bits
+        tiles, factors = weight.block // (slots * TILE_WORDS), factors_of(weight)
     x = pad_last(x, TILE_WORDS).reshape(tokens, -1, tiles, slots, TILE_WORDS)
     groups = x.shape[1]
     window = _Window.within(outputs, groups, tiles, each=max(2 * slots, 4))
     block, span = window.shape[:2]
     height = max(outputs, block)
-    matrix, *per_group = jax.tree.leaves(weight)
-    matrix = pad_last(matrix, height, TILE_WORDS).reshape(count, height, groups, tiles, TILE_WORDS)
+
+    def in_tiles(array: Array, words: int = 1) -> Array:
+        array = pad_last(array, height, words)
+        return (
+            array if array.shape[2] == groups else array.reshape(count, height, groups, tiles, -1)
+        )
+
+    arrays = [in_tiles(matrix, 1 if is_sliced(weight) else TILE_WORDS), *map(in_tiles, factors)]
 
     def row_product_kernel(x_ref: Ref, refs: list[Ref], experts_ref: Ref, out_ref: Ref) -> None:
         token, place = lax.axis_index("token"), lax.axis_index("place")
@@ -156,7 +191,7 @@ def each_row(
         # Safe: the inputs are only read, and the output is only written. The sum across warps
         # brings its own barriers.
         compiler_params=options(unsafe_no_auto_barriers=True),
-    )(x, [matrix, *(pad_last(values, height, 1) for values in per_group)], experts)
+    )(x, arrays, experts)
     if height % block:
         return jnp.concatenate([out[..., :-block], out[..., -(height % block) :]], axis=-1)
     return out[..., :outputs]

@@ -5,7 +5,7 @@ then subtracted. Results are exact because the compiler fuses each product with 
 interpreter does not, so it takes the plain float32 route to the same values.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,13 +16,13 @@ from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
-from jaxtyping import Array, DTypeLike, Float, UInt16
+from jaxtyping import Array, DTypeLike, Float, UInt16, UInt32
 
 from gatework import internals
 from gatework.formats.packed.protocol import PackedFormat
-from gatework.formats.packing import TILE_WORDS
+from gatework.formats.packing import TILE_WORDS, slots_of, slots_of_run
 from gatework.pallas_kernels.gpu.hardware import interpreting
-from gatework.pallas_kernels.gpu.registers import Layout, along
+from gatework.pallas_kernels.gpu.registers import Layout, along, iota
 
 _WGMMA = plgpu.Layout.WGMMA
 # (x & mask) | pattern in one instruction, where ptxas would use two.
@@ -35,7 +35,7 @@ def group_values(
     scale_and_bias: Sequence[Float[Array, " out"]],
     dtype: DTypeLike,
 ) -> Float[Array, "out group"]:
-    """One group of columns, each rounded once to `dtype`."""
+    """One group of columns from planes of integers, each rounded once to `dtype`."""
     bits, zero = format.bits, format.zero_code
     # Where 16 bits hold the codes and the scales, one fused instruction rounds two values.
     paired = bits == 4 and format.has_biases and all(x.dtype == dtype for x in scale_and_bias)
@@ -43,7 +43,7 @@ def group_values(
     scale, *bias = (values.astype(working) for values in scale_and_bias)
     shifts = range(0, 16, bits)
     raised = [plus_power(words, shift, bits, working, _WGMMA) for shift in shifts]
-    if format.has_biases or interpreting():
+    if format.has_biases or bits == 4 or interpreting():
         slots = [slot - power for slot, power in raised]
         offset = bias[0] if format.has_biases else scale * -zero
     else:
@@ -52,6 +52,23 @@ def group_values(
     codes = jnp.concatenate([slot[:, at : at + TILE_WORDS] for at in tiles for slot in slots], 1)
     scale, offset = (along(0, values, codes.shape, _WGMMA) for values in (scale, offset))
     return (codes * scale + offset).astype(dtype)
+
+
+def elements(
+    words: UInt16[Array, "*shape"] | list[UInt32[Array, "*shape"]],
+    format: PackedFormat,
+    layout: Layout,
+) -> Iterator[Float[Array, "*shape"]]:
+    """Each slot's elements in float32: of tiles of planes, or of the words of a run of slices."""
+    if isinstance(words, list):
+        places = iota(words[0].shape, words[0].ndim - 1, layout)
+        yield from map(format.element, slots_of_run([x.astype(jnp.int32) for x in words], places))
+    elif not format.integers:
+        yield from map(format.element, slots_of(words, format.bits))
+    else:
+        for shift in range(0, 16, format.bits):
+            raised, power = plus_power(words, shift, format.bits, "float32", layout)
+            yield raised - (power + format.zero_code)
 
 
 def plus_power(

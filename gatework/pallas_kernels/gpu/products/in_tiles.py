@@ -7,6 +7,7 @@ the TMA copies, and two workers each dequantize and multiply half of the outputs
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -19,22 +20,29 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework.formats import Quantized
-from gatework.pallas_kernels.arrays import pad_last
+from gatework.formats.packing import RUN, TILE_WORDS
+from gatework.pallas_kernels.arrays import pad_last, round_up
 from gatework.pallas_kernels.gpu.hardware import accumulate, interpreting, sm_count
 from gatework.pallas_kernels.gpu.products.by_row import each_row
-from gatework.pallas_kernels.gpu.products.dequantize import group_values, in_pieces
+from gatework.pallas_kernels.gpu.products.dequantize import elements, group_values, in_pieces
+from gatework.pallas_kernels.gpu.products.factors import (
+    columns_of_factors,
+    factors_of,
+    scale_and_bias,
+)
 from gatework.pallas_kernels.gpu.products.tiling import (
     FEWEST_ROWS,
-    FEWEST_SCALES,
     WORKERS,
     Stack,
     Tiling,
+    fewest_columns,
+    fewest_factors,
+    is_sliced,
     most_rows,
     needs_float32,
-    scales_in_a_step,
     tiling_for,
 )
-from gatework.pallas_kernels.gpu.registers import Ref, load, options, store, swizzled, zeros
+from gatework.pallas_kernels.gpu.registers import Ref, along, load, options, store, swizzled, zeros
 
 _WGMMA = plgpu.Layout.WGMMA
 _SHARED_BYTES = 224 * 1024  # of the 227 KiB that a block may have
@@ -50,7 +58,24 @@ class _Operands(NamedTuple):
 
     x: list[Any]  # x itself, or the three bfloat16 pieces of a float32 x
     matrix: Any  # dense weights, or codes
-    per_group: list[Any]  # scales and biases
+    factors: list[Any]
+
+
+class _Window(NamedTuple):
+    """The entries of a factor that a stage holds. They may be more than its step needs."""
+
+    step: int
+    columns: int  # that share an entry
+    count: int
+
+    def place(self, at: Array) -> tuple[Array, Array]:
+        """Which window holds the first entry of step `at`, and where in it."""
+        if self.columns > self.step:
+            return _divmod(_divmod(at, self.columns // self.step)[0], self.count)
+        return _divmod(at * (self.step // self.columns), self.count)
+
+    def start(self, at: Array) -> Array | int:
+        return self.place(at)[1] if self.step < self.columns * self.count else 0
 
 
 def linear(
@@ -77,14 +102,14 @@ def grouped(
 def _in_tiles(x: Array, weight: Stack, plan: _Plan, rows: int, dtype: DTypeLike) -> Array:
     dtype, tiling = jnp.dtype(dtype), tiling_for(rows, len(x) // rows, x.dtype, weight)
     # TMA fills the last stage and block with zeros, but needs arrays of whole tiles.
-    width = max(pl.cdiv(x.shape[1], 64) * 64, tiling.step)
+    width = max(round_up(x.shape[1], fewest_columns(weight)), tiling.step)
     height = max(pl.cdiv(weight.shape[1], 8) * 8, WORKERS * tiling.outputs)
     xs = in_pieces(pad_last(x, width)) if needs_float32(x.dtype, weight) else [pad_last(x, width)]
     if isinstance(weight, Quantized):
-        codes, *per_group = jax.tree.leaves(weight)
-        codes = pad_last(codes, height, width * weight.bits // 16)
-        scales = scales_in_a_step(tiling, weight)
-        arrays = _Operands(xs, codes, [_padded(values, height, scales) for values in per_group])
+        words = width * weight.bits // (8 * weight.codes.dtype.itemsize)
+        pairs = zip(factors_of(weight), _factor_windows(weight, tiling), strict=True)
+        factors = [_padded(values, height, window.count) for values, window in pairs]
+        arrays = _Operands(xs, pad_last(weight.codes, height, words), factors)
     else:
         arrays = _Operands(xs, pad_last(weight, height, width), [])
     finished = tiling.splits == 1 and dtype.itemsize == 2
@@ -94,8 +119,20 @@ def _in_tiles(x: Array, weight: Stack, plan: _Plan, rows: int, dtype: DTypeLike)
     return out[:, : weight.shape[1]]
 
 
-def _padded(scales: Array, height: int, least: int) -> Array:
-    return pad_last(scales, height, least if scales.shape[-1] < least else FEWEST_SCALES)
+def _factor_windows(weight: Stack, tiling: Tiling) -> list[_Window]:
+    if not isinstance(weight, Quantized):
+        return []
+    return [
+        _Window(tiling.step, columns, max(fewest_factors(leaf), tiling.step // columns))
+        for leaf, columns in zip(
+            jax.tree.leaves(weight)[1:], columns_of_factors(weight), strict=True
+        )
+    ]
+
+
+def _padded(factors: Array, height: int, least: int) -> Array:
+    multiple = least if factors.shape[-1] < least else fewest_factors(factors)
+    return pad_last(factors, height, multiple)
 
 
 def _launch(
@@ -108,17 +145,19 @@ def _launch(
     """Gives finished rows, or with no `dtype`, float32 sums [splits, tiles, outputs, rows]."""
     rows, each, step, splits = tiling.rows, tiling.outputs, tiling.step, tiling.splits
     tiles = len(arrays.x[0]) // rows
-    scales = scales_in_a_step(tiling, weight) if arrays.per_group else 0
+    windows = _factor_windows(weight, tiling)
     block, (_, height, stored), width = WORKERS * each, arrays.matrix.shape, arrays.x[0].shape[1]
     blocks, steps = pl.cdiv(height, block), pl.cdiv(width, step) // splits
     grid = min(tiles * blocks * splits, 2 if interpreting() else sm_count())
     words = step * stored // width
 
     def buffers(stages: int) -> _Operands:
+        matrix = (stages, block, words), arrays.matrix.dtype
+        pairs = zip(arrays.factors, windows, strict=True)
         return _Operands(
             [swizzled((stages, rows, step), piece.dtype) for piece in arrays.x],
-            swizzled((stages, block, words), arrays.matrix.dtype, stored),
-            [plgpu.SMEM((stages, block, scales), values.dtype) for values in arrays.per_group],
+            plgpu.SMEM(*matrix) if is_sliced(weight) else swizzled(*matrix, stored),
+            [plgpu.SMEM((stages, block, window.count), x.dtype) for x, window in pairs],
         )
 
     sizes = [math.prod(ring.shape) * ring.dtype.itemsize for ring in jax.tree.leaves(buffers(1))]
@@ -152,9 +191,8 @@ def _launch(
                     plgpu.copy_gmem_to_smem(source.at[window], ring.at[stage], loaded.at[stage])
 
                 copy(sources.matrix, rings.matrix, *own, pl.ds(at * words, words))
-                for pair in zip(sources.per_group, rings.per_group, strict=True):
-                    first = _divmod(at * (step // weight.group_size), scales)[0] * scales
-                    copy(*pair, *own, pl.ds(first, scales))
+                for *pair, held in zip(sources.factors, rings.factors, windows, strict=True):
+                    copy(*pair, *own, pl.ds(held.place(at)[0] * held.count, held.count))
                 for pair in zip(sources.x, rings.x, strict=True):
                     copy(*pair, pl.ds(tile * rows, rows), pl.ds(at * step, step))
 
@@ -166,7 +204,7 @@ def _launch(
                 own = _Operands(
                     [ring.at[stage] for ring in rings.x],
                     rings.matrix.at[stage, mine],
-                    [ring.at[stage, mine] for ring in rings.per_group],
+                    [ring.at[stage, mine] for ring in rings.factors],
                 )
                 plgpu.barrier_wait(loaded.at[stage])
                 sums = _add(sums, _slabs(own, split * steps + index, weight, tiling), own.x)
@@ -229,20 +267,50 @@ def _slabs(own: _Operands, at: Array, weight: Stack, tiling: Tiling) -> Iterator
     if not isinstance(weight, Quantized):
         yield slice(None), own.matrix if whole else plgpu.load(own.matrix, layout=_WGMMA)
         return
-    words, size = plgpu.load(own.matrix, layout=_WGMMA), weight.group_size
-    width, groups = size * weight.bits // 16, tiling.step // size
-    first = _divmod(at * groups, FEWEST_SCALES)[1] if groups < FEWEST_SCALES else 0
+    format, size = weight.packed_format, max(weight.group_size, RUN)
+    planes = None if is_sliced(weight) else plgpu.load(own.matrix, layout=_WGMMA)
+    windows = _factor_windows(weight, tiling)
+    starts = [window.start(at) for window in windows]
+    dtype = own.x[0].dtype if whole else jnp.float32
 
-    def group(index: int) -> Array:
-        scales = [load(ref.at[:, first + index], _WGMMA.reduce(1)) for ref in own.per_group]
-        dtype = own.x[0].dtype if whole else jnp.float32
-        return group_values(
-            words[:, index * width : (index + 1) * width], weight.packed_format, scales, dtype
+    def factors(column: int) -> list[Array]:
+        places = (
+            first + column // each.columns for first, each in zip(starts, windows, strict=True)
         )
+        return scale_and_bias(weight, list(map(_column, own.factors, places)))
+
+    def slots(column: int) -> Iterator[Array]:
+        """Eight columns at a time, through one tile of planes or one run of slices."""
+        if planes is not None:
+            first = column * weight.bits // 16
+            return elements(planes[:, first : first + TILE_WORDS], format, _WGMMA)
+        first, shape = column * weight.bits // 32, (own.matrix.shape[0], TILE_WORDS)
+        words = (_column(own.matrix, first + n) for n in range(weight.bits))
+        return elements([along(0, word, shape, _WGMMA) for word in words], format, _WGMMA)
+
+    def groups(start: int) -> Iterator[Array]:
+        """The values in `size` columns."""
+        if planes is not None and format.integers:
+            words = planes[:, start * weight.bits // 16 : (start + size) * weight.bits // 16]
+            yield group_values(words, format, factors(start), dtype)
+            return
+        tile = RUN if planes is None else TILE_WORDS * 16 // weight.bits
+        each = (slot for column in range(start, start + size, tile) for slot in slots(column))
+        for index, group in enumerate(itertools.batched(each, weight.group_size // TILE_WORDS)):
+            values = jnp.concatenate(group, axis=1)
+            scale, *bias = (
+                along(0, x.astype(jnp.float32), values.shape, _WGMMA)
+                for x in factors(start + index * weight.group_size)
+            )
+            yield sum(bias, values * scale).astype(dtype)
 
     for start in range(0, tiling.step, tiling.slab):
-        within = range(start // size, (start + tiling.slab) // size)
-        yield slice(start, start + tiling.slab), jnp.concatenate([*map(group, within)], axis=1)
+        values = [x for at in range(start, start + tiling.slab, size) for x in groups(at)]
+        yield slice(start, start + tiling.slab), jnp.concatenate(values, axis=1)
+
+
+def _column(ref: Ref, index: Array | int) -> Array:
+    return load(ref.at[:, index], _WGMMA.reduce(1))
 
 
 def _add(sums: Array, slabs: Iterator[tuple[slice, Any]], xs: list[Ref]) -> Array:

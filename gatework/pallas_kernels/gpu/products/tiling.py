@@ -7,14 +7,15 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, DTypeLike, Float
 
 from gatework.formats import Quantized
+from gatework.formats.packing import PLANAR_BITS
 from gatework.pallas_kernels.gpu.hardware import sm_count
 
 type Stack = Float[Array, "E out in"] | Quantized
 
 FEWEST_ROWS = 8  # the narrowest right operand of the tensor cores
 WORKERS = 2  # warpgroups that multiply
-FEWEST_SCALES = 8  # TMA copies at least 16 bytes of a row
 
+_FEWEST_FACTORS = 8  # in a copy
 _MEMORY_BOUND_ROWS = 32  # a tile of up to this many rows waits for memory, not for arithmetic
 _MOST_EXPERT_ROWS = 128
 _MOST_SPLITS = 8
@@ -45,8 +46,17 @@ def most_rows(x: DTypeLike, weight: Stack) -> int:
     return _MEMORY_BOUND_ROWS if needs_float32(x, weight) else _MOST_EXPERT_ROWS
 
 
-def scales_in_a_step(tiling: Tiling, weight: Quantized) -> int:
-    return max(FEWEST_SCALES, tiling.step // weight.group_size)
+def is_sliced(weight: Stack) -> bool:
+    return isinstance(weight, Quantized) and weight.bits not in PLANAR_BITS
+
+
+def fewest_columns(weight: Stack) -> int:
+    """In a copy. TMA moves rows of whole 16 bytes, and the tensor cores read 128."""
+    return 128 if is_sliced(weight) else 64
+
+
+def fewest_factors(factors: Array) -> int:
+    return max(_FEWEST_FACTORS, 16 // factors.dtype.itemsize)
 
 
 def tiling_for(rows: int, tiles: int, x: DTypeLike, weight: Stack) -> Tiling:
@@ -63,7 +73,7 @@ def tiling_for(rows: int, tiles: int, x: DTypeLike, weight: Stack) -> Tiling:
     step = base.step
     while step > usual.step and step > inputs:
         step //= 2
-    base = base._replace(step=max(step, group), slab=max(base.slab, group))
+    base = base._replace(step=max(step, group, fewest_columns(weight)), slab=max(base.slab, group))
     tilings = (
         base._replace(outputs=outputs, splits=splits)
         for outputs in ((128, 64) if _MEMORY_BOUND_ROWS < rows <= _MOST_EXPERT_ROWS else (64,))
