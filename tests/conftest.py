@@ -29,7 +29,7 @@ ON_TPU = why_not_tpu() is None
 INTERPRETED = {"auto": False, "xla": False, "gpu": not ON_HOPPER, "tpu": not ON_TPU}
 MAPPINGS = Path("/proc/self/maps")
 MOST_MAPPINGS = 40_000  # Linux allows 65,530, and a tiny model's program takes about 300
-FEWEST_CASES_TO_HALVE = 4
+PARTS = 4
 race_verdicts = []
 on_hopper = pytest.mark.skipif(not ON_HOPPER, reason="too slow to interpret")
 
@@ -45,8 +45,8 @@ def in_all_versions(*values):
 
 
 def pytest_addoption(parser):
-    text = "of a test with many exhaustive cases, runs every second one; N + 1 runs the others"
-    parser.addoption("--half", type=int, metavar="N", help=text)
+    text = "of a test's exhaustive cases, runs one in four, and at least one"
+    parser.addoption("--part", type=int, choices=range(PARTS), help=text)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -55,21 +55,22 @@ def pytest_collection_modifyitems(config, items):
         marked = item.get_closest_marker("exhaustive_if_interpreted")
         if marked and INTERPRETED[item.callspec.params["backend"]]:
             item.add_marker(pytest.mark.exhaustive)
-    if (half := config.getoption("half")) is not None:
-        left_out = set(_other_half(items, half))
+    if (part := config.getoption("part")) is not None:
+        left_out = set(_other_parts(items, part))
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
 
 
-def _other_half(items, half):
-    """By a checksum of the name, so that each family and backend is in both halves."""
+def _other_parts(items, part):
+    """By a checksum of the name, so that families and backends are spread over the parts."""
     cases = collections.defaultdict(list)
     for item in items:
         if item.get_closest_marker("exhaustive"):
             cases[item.path, item.originalname].append(item)
     for own in cases.values():
-        if len(own) >= FEWEST_CASES_TO_HALVE:
-            yield from sorted(own, key=lambda item: zlib.crc32(item.name.encode()))[half % 2 :: 2]
+        own.sort(key=lambda item: zlib.crc32(item.name.encode()))
+        kept = own[part % len(own) :: PARTS]
+        yield from (item for item in own if item not in kept)
 
 
 def pytest_collection_finish():
