@@ -75,7 +75,8 @@ class GateworkLM(LM):
         self.batch_size = max_batch_size if is_free else int(batch_size)
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        pairs = [encode_pair(_OP, self.tokenizer, *request.args, {}) for request in requests]
+        texts = (request.args for request in requests)
+        pairs = [encode_pair(_OP, self.tokenizer, start, rest, {}) for start, rest in texts]
         for index, (_, continuation) in enumerate(pairs):
             if len(continuation) > self.max_length:
                 raise ValueError(

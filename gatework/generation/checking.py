@@ -149,8 +149,8 @@ def _by_model(
         new = jnp.maximum(choose(logits, cache.lengths, [history])[:, 0], 0)
         return (cache, new, extended(history, cache.lengths, new)), new
 
-    (cache, *_), drafts = lax.scan(step, (cache, last, history), length=tokens + 1)
-    return drafts[:-1].T, cache
+    carry, drafts = lax.scan(step, (cache, last, history), length=tokens + 1)
+    return drafts[:-1].T, carry[0]
 
 
 def _logits(

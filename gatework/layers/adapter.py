@@ -37,7 +37,8 @@ class Adapter(nnx.Module):
         *experts, outputs, inputs = shape
         self.a = nnx.LoRAParam(Blank((*experts, settings.rank, inputs)), float32=True)
         self.b = nnx.LoRAParam(Blank((*experts, outputs, settings.rank)), float32=True)
-        self.key = nnx.RngState(Blank((2,))) if settings.dropout else None
+        key: Any = Blank((2,))
+        self.key = nnx.RngState(key) if settings.dropout else None
         self.rank, self.alpha, self.dropout = settings
         self.deterministic = True
 

@@ -49,7 +49,8 @@ class Block[C: MixerCache | None](nnx.Module):
     ) -> None:
         self.mixer_norm, self.mixer = norm(), mixer
         self.ffn_norm, self.ffn = norm(), ffn
-        self.mixer_out_norm, self.ffn_out_norm = (norm(), norm()) if out_norms else (None, None)
+        self.mixer_out_norm = norm() if out_norms else None
+        self.ffn_out_norm = norm() if out_norms else None
         self.branch_scale = branch_scale
 
     def __call__(self, x: Stream, cache: C | None, run: Run) -> tuple[Stream, C]:

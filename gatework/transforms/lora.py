@@ -114,7 +114,8 @@ def merge(model: Decoder) -> Decoder:
 def _merged(weight: Any, adapters: Mapping[int, Adapter], dtype: DTypeLike) -> Array:
     total = dense(weight, wide(dtype)).astype(wide(dtype))
     for start, adapter in adapters.items():
-        total = total.at[..., start : start + adapter.b.shape[-2], :].add(adapter.change())
+        change = adapter.change()
+        total = total.at[..., start : start + change.shape[-2], :].add(change)
     return total.astype(dtype)
 
 
