@@ -45,6 +45,7 @@ class Batch:
         self._arrays, self._rules, self._scores, *self._spares = bound.placed(
             (arrays, shared, scores, spare, spare)
         )
+        self._ahead = bound.decode_ahead((sizes.rows, sizes.capacity, sizes.pool), *self._inputs())
 
     @property
     def is_full(self) -> bool:
@@ -77,17 +78,12 @@ class Batch:
 
     def step(self) -> tuple[Burst, list[Seat]]:
         """Starts the next tokens. A row that reaches its limit with them is free at once."""
-        arrays = self._arrays
-        (self._cache, last, history, self._scores), burst = self.bound.decode(
-            self._cache,
-            arrays.last,
-            arrays.draws,
-            self.request.top_k,
-            arrays.in_rules(self._rules),
-            arrays.history,
-            self._scores,
-        )
-        self._arrays = arrays._replace(last=last, history=history)
+        if self._ahead is not None:
+            self._ahead.result()
+            self._ahead = None
+        carry, burst = self.bound.decode(self._cache, *self._inputs())
+        self._cache, last, history, self._scores = carry
+        self._arrays = self._arrays._replace(last=last, history=history)
         if burst is None:
             # A new buffer could move the others. XLA would then rebuild the step's CUDA graph,
             # which takes longer than one step.
@@ -111,6 +107,11 @@ class Batch:
         pages[:] = -1
         if self.sizes.rows == 1:
             self._cache = None  # the next prompt brings its own
+
+    def _inputs(self) -> tuple[Any, ...]:
+        """What a step takes besides its cache."""
+        arrays, rules = self._arrays, self._arrays.in_rules(self._rules)
+        return arrays.last, arrays.draws, self.request.top_k, rules, arrays.history, self._scores
 
     def _seat(self, sample: int) -> int:
         """Gives the sample a row and its pages, or gives -1."""

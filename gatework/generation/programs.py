@@ -5,6 +5,7 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, MutableMapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from gatework import ops
+from gatework.generation import progress
 from gatework.generation.bursts import burst_length
 from gatework.generation.sampling import Draws
 from gatework.generation.scores import Scores, likeliest, scored
@@ -24,7 +26,7 @@ from gatework.layers.mesh import Split, on_mesh
 from gatework.layers.pages import Table, in_pages, with_table
 from gatework.layers.patching import Tap, tap_for
 from gatework.layers.state import refusing_state
-from gatework.ops.backends import Backend
+from gatework.ops.backends import Backend, default_device
 from gatework.pallas_kernels.arrays import in_sorting_order
 
 type Carry = tuple[Cache, Int32[Array, " B"], History, Scores | None]
@@ -71,6 +73,7 @@ def program_of(structure: Any, step: Callable[..., Any], **settings: Any) -> Any
         return step(model, *arguments, **({"tap": tap_for(patches)} if takes_tap else {}))
 
     def program(weights: list[Array], *arguments: Any) -> Any:
+        progress.compiling.begin()  # this runs only while it is traced
         whole = structure.unflatten(weights)
         mesh = (whole[0] if isinstance(whole, tuple) else whole).mesh
         return on_mesh(mesh, on_whole, whole, *arguments)
@@ -92,13 +95,15 @@ def programs_for(structure: Any) -> Programs:
 
 
 _ROW_SHAPES: MutableMapping[Any, dict[Any, Cache]] = weakref.WeakKeyDictionary()
+_COMPILED_AHEAD: MutableMapping[Any, set[Any]] = weakref.WeakKeyDictionary()
 
 
 class Bound:
     """A model's programs, with its weights passed in."""
 
     def __init__(self, model: Decoder, programs: Programs, weights: list[Array]) -> None:
-        self.model, self.weights, self._start = model, weights, programs.start
+        self.model, self.weights = model, weights
+        self._start, self._decode = programs.start, programs.decode
         _, self.prefill, self.decode, self.move, self.copy_row = (
             functools.partial(program, weights) for program in programs
         )
@@ -116,6 +121,26 @@ class Bound:
         if key not in known:  # finding them takes as long as a short prefill
             known[key] = self._start.eval_shape(self.weights, 1, capacity, None)
         return known[key]
+
+    def decode_ahead(self, sizes: tuple[int, int, int | None], *arguments: Any) -> Future | None:
+        """Compiles a new step in another thread, while this one compiles and runs the prefill.
+
+        `sizes` are those of `start`. On a GPU, work in a second thread has upset CUDA graphs.
+        """
+        if self.model.mesh or default_device().platform != "cpu":
+            return None
+        leaves, structure = jax.tree.flatten((self.weights, arguments))
+        types = tuple(x if isinstance(x, int) else jax.typeof(x) for x in leaves)
+        known, key = _COMPILED_AHEAD.setdefault(self._decode, set()), (sizes, structure, types)
+        if key in known:
+            return None
+        known.add(key)
+        shapes = self._start.eval_shape(self.weights, *sizes)
+        cache = jax.tree.map(lambda x: x.update(sharding=self._place), shapes)
+        pool = ThreadPoolExecutor(1)
+        compiled = pool.submit(self._decode.lower(self.weights, cache, *arguments).compile)
+        pool.shutdown(wait=False)
+        return compiled
 
     def placed[T](self, arrays: T) -> T:
         """Commit the inputs now, or the second call recompiles."""

@@ -120,7 +120,7 @@ def _jobs(model: Decoder, pairs: list[tuple[list[int], list[int]]]) -> list[Scor
 
 def _finish_some(prefill: Prefill) -> int:
     """Runs until some pairs are through, and gives their number. 0 once all are."""
-    with LAUNCHING:
+    with LAUNCHING, progress.compiling:
         stage = prefill.ready()
     finished = 0
     for _, job in stage.ready if stage else ():

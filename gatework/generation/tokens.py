@@ -30,7 +30,7 @@ class Decoding:
         limits, bursts = self.request.limits, self._run()
         with progress.bar("Generating", len(limits), "answers") as bar:
             while True:
-                with LAUNCHING:
+                with LAUNCHING, progress.compiling:
                     steps = next(bursts, None)
                 if steps is None:
                     return

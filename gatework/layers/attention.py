@@ -38,6 +38,7 @@ class Attention(nnx.Module):
         gated: each head's query is followed by a gate for its output.
         projects: "qk" uses the keys' projection for the values too. "q" uses the keys and
             values of the latest layer with the same `kind`, and keeps no cache.
+        kind: only a layer that has one shares its keys and values.
         value_eps: normalises the values, with this epsilon and no weight.
     """
 
@@ -100,14 +101,17 @@ class Attention(nnx.Module):
             q, gate = jnp.unstack(q.reshape(*tokens, self.heads, 2, self.head_size), axis=3)
         q = self.rotary(self.q_norm(q) if self.q_norm else q, run.positions)
         q = run.site("mixer.queries", q, "spread")
-        if self.projects != "q":
+        if self.projects == "q":
+            seen = run.shared[self.kind]
+        else:
             new = split.constrain(self._keys_and_values(keys_and_values, run), HEADS)
-            if cache is None:
-                run.shared[self.kind] = Visible(new.keys, new.values, None, self.window)
-            else:
-                run.shared[self.kind], cache = cache.append(new, run, split)
+            seen = Visible(new.keys, new.values, None, self.window)
+            if cache is not None:
+                seen, cache = cache.append(new, run, split)
+            if self.kind:
+                run.shared[self.kind] = seen
         attend = self._through_pattern if run.wants(_PATTERN) else self._fused
-        out = run.site("mixer.heads", attend(q, run.shared[self.kind], run, split), "spread")
+        out = run.site("mixer.heads", attend(q, seen, run, split), "spread")
         if self.gated:
             out = graphs.sigmoid_gate(gate, out, rounding=run.precision.rounding)
         return run.project("mixer.out", self.out, run.pack(out.reshape(*tokens, -1))), cache

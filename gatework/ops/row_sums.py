@@ -110,6 +110,8 @@ def _sum_of_runs(terms: Callable[[Callable[..., Array]], Array], count: int, aim
     def run(index: int, array: Array, experts: Experts = None) -> Array:
         size = array.shape[-1] // count
         runs = in_runs(in_runs(array, together * size), size)
+        if experts is None:  # quicker to trace than an index
+            return lax.index_in_dim(runs, index, -2, keepdims=False)
         return _select(runs, experts, ..., index, slice(None))
 
     each = (terms(functools.partial(run, index)) for index in range(together))

@@ -51,11 +51,16 @@ def configured(model, **entries):
     return model
 
 
+def stand_in(monkeypatch, others):
+    """Generation runs these programs, which may be plain functions."""
+    monkeypatch.setattr(engine, "programs_for", lambda _: others)
+    monkeypatch.setattr(programs.Bound, "decode_ahead", lambda *_: None)
+
+
 def watching_decode(monkeypatch, model, watch):
     """Each call of the decode program becomes `watch(program, *arguments)`."""
     own = programs.programs_for(jax.tree.structure(model))
-    watched = own._replace(decode=functools.partial(watch, own.decode))
-    monkeypatch.setattr(engine, "programs_for", lambda _: watched)
+    stand_in(monkeypatch, own._replace(decode=functools.partial(watch, own.decode)))
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from gatework.models.config import Config
 from gatework.models.registry import resolve
 from tests.checkpoints import config_of, expected, model_of, quick_for, tensors_of, write
 from tests.conftest import in_all_versions
-from tests.models.conftest import BOS, EOS, configured, counting_compiles, drawn, tiny
+from tests.models.conftest import BOS, EOS, configured, counting_compiles, drawn, stand_in, tiny
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_single_steps_move_no_buffer(monkeypatch):
         return results
 
     watched = own._replace(decode=decode)
-    monkeypatch.setattr("gatework.generation.tokens.programs_for", lambda _: watched)
+    stand_in(monkeypatch, watched)
     gw.generate_tokens(model, [[5]], max_new_tokens=4, temperature=1.0)
     assert len(seen) == 4 and seen[1] == seen[2] == seen[3]
 

@@ -1,6 +1,7 @@
 """A process that generates for a long time, from several threads, and is interrupted."""
 
 import gc
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -9,8 +10,9 @@ import psutil
 import pytest
 
 import gatework as gw
+from gatework.generation import progress
 from gatework.generation import tokens as engine
-from tests.models.conftest import counting_compiles
+from tests.models.conftest import counting_compiles, drawn, stand_in, tiny
 
 
 def requests(seed, count):
@@ -54,6 +56,23 @@ def test_threads_get_what_they_get_alone(model, tokenizer):
     assert len({tuple(result.tokens) for result in together}) > 12
 
 
+def test_a_first_call_says_that_it_compiles_and_compiles_the_step_once(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    model, compiled = drawn(tiny("llama", num_hidden_layers=1, vocab_size=19)), []
+
+    def listen(event, duration, fun_name="", **_):
+        if event.endswith("backend_compile_duration") and "decode" in fun_name:
+            compiled.append(threading.current_thread())
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    for is_first in True, False:
+        gw.generate_tokens(model, [[1, 2]], max_new_tokens=2)
+        assert ("Compiling" in capsys.readouterr().err) == is_first
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert len(compiled) == 1
+    assert (compiled != [threading.current_thread()]) == (jax.default_backend() == "cpu")
+
+
 def test_a_paused_stream_holds_up_no_other_call(model):
     options = {"max_new_tokens": 20, "temperature": 2.0, "seed": 0}
     paused = iter(engine.Decoding(engine.Request("stream", model, [[1]], options)))
@@ -74,6 +93,6 @@ def test_an_interrupted_call_leaves_the_model_usable(model, monkeypatch, phase):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine, "programs_for", lambda _: programs._replace(**{phase: interrupted}))
+        stand_in(patch, programs._replace(**{phase: interrupted}))
         generate()
     assert generate() == before

@@ -5,6 +5,7 @@ import pytest
 import gatework as gw
 from gatework.generation import tokens as engine
 from tests.checkpoints import model_of, quick_for
+from tests.models.conftest import stand_in
 from tests.models.test_scheduler import assert_follows_the_forward_pass, uneven
 
 
@@ -73,7 +74,7 @@ def test_an_interrupt_loses_nothing(model, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine, "programs_for", lambda _: programs._replace(decode=interrupted))
+        stand_in(patch, programs._replace(decode=interrupted))
         ask(model, cache, prompt + [8] * 4)
     again = ask(model, cache, prompt)
     assert again == before and again.cached_tokens == 8

@@ -13,7 +13,7 @@ from gatework.generation import programs, sizing
 from gatework.generation import tokens as engine
 from gatework.ops import attention, backends
 from tests.checkpoints import FIXTURES, assert_logits, model_of, quick_for
-from tests.models.conftest import counting_compiles, drawn
+from tests.models.conftest import counting_compiles, drawn, stand_in
 from tests.models.test_families import MODELS
 from tests.models.test_sharding import mesh_of
 
@@ -150,7 +150,7 @@ def test_every_program_lowers_for_other_devices(
     model, texts = gw.replace(model, backend=backend), {}
     own = programs.programs_for.__wrapped__(jax.tree.structure(model))
     lowered = programs.Programs(*map(lowering, own._fields, own))
-    monkeypatch.setattr(engine, "programs_for", lambda _: lowered)
+    stand_in(monkeypatch, lowered)
     gw.generate(model, None, uneven(60)[:4], max_new_tokens=1, logprobs=1, cache=gw.PromptCache())
     kernel = "tpu_custom_call" if platform == "tpu" else "attention_kernel"
     assert texts.keys() == set(own._fields) and kernel in texts["decode"]
