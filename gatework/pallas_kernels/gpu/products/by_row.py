@@ -87,7 +87,8 @@ def _tile_sums(
     window: _Window, weight: Stack, weight_refs: list[Ref], x_ref: Ref
 ) -> Float[Array, "outputs groups tiles"]:
     matrix_ref, *factor_refs = weight_refs
-    words = window.each_word(matrix_ref) if is_sliced(weight) else load(matrix_ref, window.layout)
+    sliced = is_sliced(weight)
+    words: Any = window.each_word(matrix_ref) if sliced else load(matrix_ref, window.layout)
     factors = [window.factors(ref) for ref in factor_refs]
     xs = [load(x_ref.at[:, :, slot], window.layout.reduce(0)) for slot in range(x_ref.shape[2])]
     if not isinstance(weight, Quantized):

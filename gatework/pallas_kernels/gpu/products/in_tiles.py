@@ -66,16 +66,16 @@ class _Window(NamedTuple):
 
     step: int
     columns: int  # that share an entry
-    count: int
+    entries: int
 
     def place(self, at: Array) -> tuple[Array, Array]:
         """Which window holds the first entry of step `at`, and where in it."""
         if self.columns > self.step:
-            return _divmod(_divmod(at, self.columns // self.step)[0], self.count)
-        return _divmod(at * (self.step // self.columns), self.count)
+            return _divmod(_divmod(at, self.columns // self.step)[0], self.entries)
+        return _divmod(at * (self.step // self.columns), self.entries)
 
     def start(self, at: Array) -> Array | int:
-        return self.place(at)[1] if self.step < self.columns * self.count else 0
+        return self.place(at)[1] if self.step < self.columns * self.entries else 0
 
 
 def linear(
@@ -108,7 +108,7 @@ def _in_tiles(x: Array, weight: Stack, plan: _Plan, rows: int, dtype: DTypeLike)
     if isinstance(weight, Quantized):
         words = width * weight.bits // (8 * weight.codes.dtype.itemsize)
         pairs = zip(factors_of(weight), _factor_windows(weight, tiling), strict=True)
-        factors = [_padded(values, height, window.count) for values, window in pairs]
+        factors = [_padded(values, height, window.entries) for values, window in pairs]
         arrays = _Operands(xs, pad_last(weight.codes, height, words), factors)
     else:
         arrays = _Operands(xs, pad_last(weight, height, width), [])
@@ -157,7 +157,7 @@ def _launch(
         return _Operands(
             [swizzled((stages, rows, step), piece.dtype) for piece in arrays.x],
             plgpu.SMEM(*matrix) if is_sliced(weight) else swizzled(*matrix, stored),
-            [plgpu.SMEM((stages, block, window.count), x.dtype) for x, window in pairs],
+            [plgpu.SMEM((stages, block, window.entries), x.dtype) for x, window in pairs],
         )
 
     sizes = [math.prod(ring.shape) * ring.dtype.itemsize for ring in jax.tree.leaves(buffers(1))]
@@ -191,8 +191,8 @@ def _launch(
                     plgpu.copy_gmem_to_smem(source.at[window], ring.at[stage], loaded.at[stage])
 
                 copy(sources.matrix, rings.matrix, *own, pl.ds(at * words, words))
-                for *pair, held in zip(sources.factors, rings.factors, windows, strict=True):
-                    copy(*pair, *own, pl.ds(held.place(at)[0] * held.count, held.count))
+                for *ends, held in zip(sources.factors, rings.factors, windows, strict=True):
+                    copy(*ends, *own, pl.ds(held.place(at)[0] * held.entries, held.entries))
                 for pair in zip(sources.x, rings.x, strict=True):
                     copy(*pair, pl.ds(tile * rows, rows), pl.ds(at * step, step))
 
