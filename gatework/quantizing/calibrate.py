@@ -33,21 +33,29 @@ def to_change(filling: Filling) -> dict[str, Scheme]:
     }
 
 
-def calibrate(filling: Filling, hessians: Hessians) -> None:
-    """Gives GPTQ's result to each weight that `hessians` watches."""
-    model, unreached, singular, experts = filling.model, 0, [], 0
+def round_the_rest(filling: Filling) -> None:
+    for path in to_change(filling):
+        filling.put(path, filling.weights[path].get_value())
+
+
+def calibrate(hessians: Hessians, *fillings: Filling) -> None:
+    """Gives GPTQ's result to each weight that `hessians` watches, and nearest to the others."""
+    model, unreached, singular, experts = hessians.model, 0, [], 0
     for path, hessian in progress(hessians, "Calibrating", "weights"):
-        weight = dense(filling.weights[path].get_value(), model.dtype)
-        if model.mesh is not None:  # a row's columns depend on each other, so one device rounds
-            weight = jax.device_get(weight)
-        nearest = quantize_array(weight, filling.schemes[path], path)
-        result, kept = gptq(weight, nearest, hessian, looked_up=path.startswith("embed."))
-        filling.put(path, result)
-        reached = np.asarray(hessian.tokens) > 0
+        reached, failed = np.asarray(hessian.tokens) > 0, False
+        for filling in (own for own in fillings if path in own.schemes):
+            weight = dense(filling.weights[path].get_value(), model.dtype)
+            if model.mesh is not None:  # a row's columns depend on each other, so one device rounds
+                weight = jax.device_get(weight)
+            nearest = quantize_array(weight, filling.schemes[path], path)
+            result, kept = gptq(weight, nearest, hessian, looked_up=is_looked_up(path))
+            filling.put(path, result)
+            failed |= (np.asarray(kept) & reached).any()
         unreached += int((~reached).sum())
-        experts += len(reached) if weight.ndim == 3 else 0
-        if (np.asarray(kept) & reached).any():
-            singular.append(path)
+        experts += len(reached) if ".experts." in path else 0
+        singular += [path] if failed else []
+    for filling in fillings:
+        round_the_rest(filling)
     if unreached:
         warn(
             f"no calibration token reached {unreached} of the experts' {experts} matrices, so "
@@ -58,3 +66,7 @@ def calibrate(filling: Filling, hessians: Hessians) -> None:
             f"the inputs of {', '.join(singular)} are all zero on the calibration tokens, or "
             "overflow. Where they are, the weights are rounded to nearest."
         )
+
+
+def is_looked_up(path: str) -> bool:
+    return path.startswith("embed.")

@@ -20,6 +20,7 @@ from gatework.quantizing.hessians import Hessian
 from gatework.quantizing.search import searched
 
 _LEAST_DAMPING = 0.01
+_LOOKUP_DAMPING = 0.1
 _PRIOR_TOKENS = 0.25  # for each column
 
 _times = functools.partial(jnp.matmul, precision="highest")
@@ -39,7 +40,7 @@ def gptq(
     at_once = 2**20 if jax.default_backend() == "cpu" else 2**27
 
     def one_expert(weight: Array, nearest: Quantized, hessian: Hessian) -> tuple[Quantized, Array]:
-        order, factor = _factored(hessian, _LOOKUP_DAMPING if looked_up else _LEAST_DAMPING)
+        order, factor = _factored(hessian, looked_up)
         rounded = functools.partial(_rounded, order, factor)
         result = _in_slabs(rounded, (weight, nearest), at_once // width)
         finite = [jnp.isfinite(x).all() for x in jax.tree.leaves((factor, result.factors()))]
@@ -52,7 +53,17 @@ def gptq(
     return jax.tree.map(lambda new, old: new.reshape(old.shape), result, nearest), kept
 
 
-_LOOKUP_DAMPING = 0.1
+@functools.partial(jax.jit, static_argnames="looked_up")
+def share_left(hessian: Hessian, looked_up: bool) -> Float[Array, ""]:
+    """The share of nearest's cost that GPTQ should leave, if all columns' errors are alike."""
+
+    def costs(hessian: Hessian) -> Array:
+        factor = _factored(hessian, looked_up)[1]
+        share = jnp.square(jnp.diagonal(factor)).sum() / jnp.square(factor).sum()
+        return jnp.trace(hessian.total) * jnp.array([jnp.nan_to_num(share, nan=1), 1])
+
+    left, whole = lax.map(costs, hessian).sum(axis=0)
+    return jnp.where(whole > 0, left / whole, 1)
 
 
 def _in_slabs(function: Callable[..., Any], arrays: tuple[Any, ...], most: int) -> Any:
@@ -69,14 +80,15 @@ def _in_slabs(function: Callable[..., Any], arrays: tuple[Any, ...], most: int) 
 
 
 def _factored(
-    hessian: Hessian, damping: float
+    hessian: Hessian, looked_up: bool
 ) -> tuple[Int32[Array, " in"], Float[Array, "in in"]]:
     """The columns from least to most active, and the Cholesky factor in that order."""
     energy = jnp.diagonal(hessian.total)
     order, width = jnp.argsort(energy), len(energy)
     # The fewer tokens, the less their correlations are trusted. Each column is damped by its own
     # energy and the median: a few huge activations would make the mean drown all the others.
-    share = damping + _PRIOR_TOKENS * width / jnp.maximum(hessian.tokens, 1)
+    least = _LOOKUP_DAMPING if looked_up else _LEAST_DAMPING
+    share = least + _PRIOR_TOKENS * width / jnp.maximum(hessian.tokens, 1)
     typical = jnp.maximum(energy[order[width // 2]], 1e-6 * energy.mean())
     damped = hessian.total + jnp.diag(share * (energy + typical) / 2)
     return order, jnp.linalg.cholesky(damped[order][:, order] / typical, symmetrize_input=False)

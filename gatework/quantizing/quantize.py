@@ -9,7 +9,8 @@ from gatework.formats import Quantized
 from gatework.formats.schemes import quantize_array, scheme
 from gatework.layers.decoder import Decoder, require_model
 from gatework.ops import checks
-from gatework.quantizing.calibrate import calibrate, to_change
+from gatework.quantizing.calibrate import calibrate, round_the_rest, to_change
+from gatework.quantizing.distill import check_enough, check_trainable, distill
 from gatework.quantizing.hessians import Hessians
 from gatework.quantizing.rows import Calibration, rows_of
 from gatework.transforms.filling import Filling
@@ -17,9 +18,9 @@ from gatework.transforms.replace import replace
 from gatework.transforms.schemes import Formats
 from gatework.transforms.walk import require_local_model
 
-type Method = Literal["nearest", "gptq"]
+type Method = Literal["nearest", "gptq", "distill"]
 
-METHODS = "nearest", "gptq"
+METHODS = "nearest", "gptq", "distill"
 
 
 @overload
@@ -31,6 +32,7 @@ def quantize(
     calibration: Calibration | None = None,
     method: Method | None = None,
     calibration_tokens: int | None = None,
+    epochs: int = 1,
     seed: int = 0,
 ) -> Decoder: ...
 @overload
@@ -45,6 +47,7 @@ def quantize(
     calibration: Calibration | None = None,
     method: Method | None = None,
     calibration_tokens: int | None = None,
+    epochs: int = 1,
     seed: int = 0,
 ) -> Any:
     """An array gives a `Quantized`. A model gives a new model, which shares its other weights.
@@ -57,13 +60,17 @@ def quantize(
             weights wins. A weight that gets None, or that no glob matches, stays as it is.
         group_size: 32, 64 (the default) or 128 columns share an affine scale.
         calibration: rows of token ids, of any lengths, or "self" for text that the model samples.
-        method: "nearest", the default without calibration; "gptq", the default with it.
+        method: "nearest", the default without calibration; "gptq", the default with it; or
+            "distill", which then trains scales and biases toward the original's logits.
         calibration_tokens: how many tokens "self" samples; by default 16,384.
-        seed: for that sampling.
+        epochs: the passes of "distill" over the calibration.
+        seed: for that sampling, and for the order of rows in "distill".
     """
     if isinstance(array_or_model, Quantized):
         raise TypeError("quantize: the array is quantized already; pass its dequantize().")
     method = _method(method, calibration, calibration_tokens)
+    if checks.count("quantize", "epochs", epochs, minimum=1) > 1 and method != "distill":
+        raise ValueError(f"quantize: epochs is for method='distill', not {method!r}.")
     if isinstance(array_or_model, tuple | str) or method != "nearest":
         require_model("quantize", array_or_model, "array_or_model")
     if not isinstance(array_or_model, Decoder):
@@ -76,11 +83,18 @@ def quantize(
         require_local_model("quantize", "the model", original)
         if checks.is_traced((original, calibration)):
             raise TypeError("quantize: calibration needs concrete values; call it outside jit.")
+        schemes = to_change(filling)
+        if method == "distill":
+            check_trainable(schemes)
         with jax.set_mesh(None):
             rows = rows_of("quantize", original, calibration, calibration_tokens, seed)
-            calibrate(filling, Hessians("quantize", original, rows, to_change(filling)))
-    for path in to_change(filling):
-        filling.put(path, filling.weights[path].get_value())
+            if method == "distill":
+                check_enough(rows)
+            hessians = Hessians("quantize", original, rows, schemes)
+            calibrate(hessians, filling)
+            if method == "distill" and schemes:
+                distill(filling, schemes, original, rows, hessians.final_stream(), epochs, seed)
+    round_the_rest(filling)
     return filling.model
 
 

@@ -130,8 +130,24 @@ def test_nan_activations_are_refused(tied):
         ({"calibration": ROWS, "method": "nearest"}, ValueError, "uses no calibration"),
         ({"calibration": ROWS, "method": "awq"}, ValueError, "method='awq'"),
         ({"method": "gptq"}, ValueError, "method='gptq' needs calibration"),
+        ({"calibration": ROWS, "epochs": 2}, ValueError, "epochs is for"),
+        ({"calibration": ROWS[:1], "method": "distill"}, ValueError, "holds a row out"),
     ],
 )
 def test_bad_options(tied, options, error, message):
     with pytest.raises(error, match=message):
         gw.quantize(tied, "affine4", **options)
+
+
+@pytest.mark.exhaustive
+def test_distillation_changes_only_scales_and_biases_and_comes_closer(tied):
+    first = gw.quantize(tied, SOME, calibration=ROWS)
+    small = gw.quantize(tied, SOME, calibration=ROWS, method="distill", epochs=3)
+    assert layout(small) == layout(first) and kl(tied, small) < kl(tied, first)
+    ours, theirs = (m.layers[0].ffn.down.weight.get_value() for m in (small, first))
+    np.testing.assert_array_equal(ours.codes, theirs.codes)
+
+
+def test_distillation_refuses_scales_that_cannot_be_trained(tied):
+    with pytest.raises(ValueError, match=r"cannot train the scales of mxfp4\. Use method='gptq'"):
+        gw.quantize(tied, "mxfp4", calibration="self", method="distill")

@@ -1,3 +1,4 @@
+import dataclasses
 from pathlib import Path
 
 import jax
@@ -6,7 +7,7 @@ import pytest
 
 import gatework as gw
 from gatework.formats import Scaled
-from gatework.precision import nbytes, plan, round_weights, sensitivity
+from gatework.precision import Table, nbytes, plan, round_weights, sensitivity
 from tests.checkpoints import expected, model_of
 from tests.precision import measures
 
@@ -92,6 +93,20 @@ def test_a_plan_fits_its_budget_and_beats_one_format():
     kl, uniform_kl = (measures.kl(LOGITS, m(TOKENS)).mean() for m in (mixed, uniform))
     assert kl < uniform_kl and 0.5 < chosen.predicted_kl / kl < 2
     measures.assert_displays(chosen, "affine6")
+
+
+@pytest.mark.exhaustive
+def test_a_plan_with_calibration_is_tried_against_one_format():
+    model, names, formats = model_of("granitemoe"), "*.mixer.out", ["affine2", AFFINE3, "affine4"]
+    uniform = gw.quantize(model, {names: AFFINE3}, calibration=TOKENS)
+    scan = sensitivity(model, TOKENS, AFFINE3, names=names)
+    # It says that one weight does all the harm, so the other would be cut to 2 bits.
+    wrong = dataclasses.replace(scan, ranking=Table(name=scan.ranking.name[::-1], kl=[1, 0]))
+    assert ("affine2", 32) in plan(model, wrong, nbytes(uniform), formats=formats).values()
+    chosen = plan(model, wrong, nbytes(uniform), formats=formats, calibration=TOKENS)
+    assert set(chosen.values()) == {AFFINE3} and chosen.nbytes == nbytes(uniform)
+    kl = measures.kl(LOGITS, uniform(TOKENS)).mean()
+    assert chosen.kl == chosen.uniform_kl == pytest.approx(kl, rel=1e-3)
 
 
 @pytest.mark.exhaustive
