@@ -50,7 +50,7 @@ def calibrate(hessians: Hessians, *fillings: Filling) -> None:
             nearest = quantize_array(weight, filling.schemes[path], path)
             result, kept = gptq(weight, nearest, hessian, looked_up=is_looked_up(path))
             filling.put(path, result)
-            failed |= (np.asarray(kept) & reached).any()
+            failed |= bool((np.asarray(kept) & reached).any())
         unreached += int((~reached).sum())
         experts += len(reached) if ".experts." in path else 0
         singular += [path] if failed else []

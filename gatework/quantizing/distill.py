@@ -128,7 +128,7 @@ def _step(
     model: Decoder, original: Decoder, state: tuple[_Changes, Any], examples: _Examples, rate: Array
 ) -> tuple[tuple[_Changes, Any], Float[Array, ""]]:
     """The new state, and the sum of the tokens' KL under the old one."""
-    wanted = jax.nn.log_softmax(original.logits(examples.stream))
+    wanted = jax.nn.log_softmax(original.logits(jnp.asarray(examples.stream)))
     real = jnp.arange(examples.tokens.shape[1]) < examples.counts[:, None]
 
     def total_kl(changes: _Changes) -> Array:
