@@ -1,6 +1,7 @@
 """Formats in which a block of small floats shares a scale: the MX formats and NVFP4."""
 
 import dataclasses
+import functools
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +10,7 @@ from jaxtyping import Array
 from gatework.formats.bitwise import round_bits
 from gatework.formats.elements import Floats
 from gatework.formats.floats import FloatFormat, float_format
-from gatework.formats.protocol import Wide
+from gatework.formats.protocol import Codes, Factors, Wide
 
 _E8M0_REACH = 127
 
@@ -34,6 +35,32 @@ class BlockFormat:
             scales, unit = self.scales(peaks)
             blocks = round_bits(_ratio(blocks, scales * unit), key, self.element) * scales * unit
         return self._like(x, jnp.where(finite, blocks, jnp.nan))
+
+    @property
+    def bits(self) -> int | None:
+        return Floats(self.element).bits
+
+    @property
+    def group(self) -> int:
+        return self.size
+
+    def encoded(self, x: Wide, key: Array | None, dtype: np.dtype) -> tuple[Codes, Factors]:
+        blocks, finite, peaks = self._blocks(x)
+        units: Factors = ()
+        if self.scale is None:
+            powers = self.powers(peaks)
+            elements = jnp.ldexp(round_bits(blocks, key, self.element, power=powers), -powers)
+            scales = jnp.ldexp(jnp.ones_like(peaks), powers)
+        else:
+            scales, unit = self.scales(peaks)
+            elements = round_bits(_ratio(blocks, scales * unit), key, self.element)
+            units = (jnp.full((*x.shape[:-1], 1), unit),)
+        # bfloat16 holds either kind of scale, and XLA moves it without converting it.
+        scales = jnp.where(finite, scales, jnp.nan).reshape(*x.shape[:-1], -1).astype(jnp.bfloat16)
+        return self._like(x, Floats(self.element).code(elements)), (scales, *units)
+
+    def decoded(self, codes: Codes, factors: tuple[Wide, ...], dtype: np.dtype) -> Wide:
+        return functools.reduce(jnp.multiply, factors, Floats(self.element).value(codes))
 
     def saturated(self, x: Wide) -> Array:
         blocks, _, peaks = self._blocks(x)

@@ -13,15 +13,22 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from gatework.formats.bitwise import round_bits
+from gatework.formats.bitwise import bits_of, from_bits, round_bits
 from gatework.formats.floats import FloatFormat, float_format
-from gatework.formats.protocol import Wide
+from gatework.formats.protocol import Codes, Wide
 
 # QLoRA's NormalFloat: quantiles of a normal distribution, with an exact zero.
 _NF4 = (
     *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
     *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
 )
+_DTYPES = {
+    float_format(name): np.dtype(name)
+    for name in (
+        *("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"),
+        *("float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"),
+    )
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +47,26 @@ class Floats:
         half_step = 2.0 ** (self.format.max_exponent - self.format.mantissa_bits - 1)
         return jnp.abs(x) > min(self.largest + half_step, float(jnp.finfo(x.dtype).max))
 
+    @property
+    def dtype(self) -> np.dtype | None:
+        return _DTYPES.get(self.format)
+
+    @property
+    def bits(self) -> int | None:
+        return None if self.dtype is None else jnp.finfo(self.dtype).bits
+
+    def code(self, values: Wide) -> Codes:
+        if self.bits not in (8, 16):
+            return bits_of(values, _DTYPES[self.format])
+        codes = lax.bitcast_convert_type(values.astype(self.dtype), f"uint{self.bits}")
+        return codes.astype(jnp.int32)
+
+    def value(self, codes: Codes) -> Wide:
+        dtype = _DTYPES[self.format]
+        if self.bits not in (8, 16):
+            return from_bits(codes, dtype)
+        return lax.bitcast_convert_type(codes.astype(f"uint{self.bits}"), dtype).astype(jnp.float32)
+
 
 @dataclasses.dataclass(frozen=True)
 class Integers:
@@ -57,6 +84,12 @@ class Integers:
 
     def saturated(self, x: Wide) -> Array:
         return jnp.abs(x) > self.largest + 0.5
+
+    def code(self, values: Wide) -> Codes:
+        return (values + self.largest).astype(jnp.int32)
+
+    def value(self, codes: Codes) -> Wide:
+        return codes.astype(jnp.float32) - self.largest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +116,16 @@ class Values:
     def saturated(self, x: Wide) -> Array:
         (first, second), (next_to_last, last) = self.values[:2], self.values[-2:]
         return (x < first - (second - first) / 2) | (x > last + (last - next_to_last) / 2)
+
+    @property
+    def bits(self) -> int:
+        return (len(self.values) - 1).bit_length()
+
+    def code(self, values: Wide) -> Codes:
+        return jnp.searchsorted(np.array(self.values, values.dtype), values, method="compare_all")
+
+    def value(self, codes: Codes) -> Wide:
+        return jnp.asarray(self.values, jnp.float32).at[codes].get(mode="clip")
 
 
 type Element = Floats | Integers | Values

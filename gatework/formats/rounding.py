@@ -1,6 +1,7 @@
 """Rounding that no compiler skips."""
 
 import functools
+from collections.abc import Callable
 from typing import Literal
 
 import jax
@@ -58,11 +59,17 @@ def round_rows(
     Args:
         key: has some of x's leading axes, and is split along the rest.
     """
+    return by_rows(round_to, x, format, axes, key)
+
+
+def by_rows[T](
+    function: Callable[..., T], x: Array, format: FormatLike, axes: int, key: PRNGKeyArray | None
+) -> T:
     if x.ndim <= axes or (key is None and not number_format(format).spans_rows):
-        return round_to(x, format, key=key)
+        return function(x, format, key=key)
     if key is not None and key.ndim == 0:
         key = jax.random.split(key, x.shape[0])
-    return jax.vmap(lambda x, key: round_rows(x, format, axes, key))(x, key)
+    return jax.vmap(lambda x, key: by_rows(function, x, format, axes, key))(x, key)
 
 
 def key_of(seed: int | None) -> PRNGKeyArray | None:

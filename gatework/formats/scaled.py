@@ -11,9 +11,9 @@ from jaxtyping import Array
 
 from gatework.formats.bitwise import round_bits
 from gatework.formats.division import divide
-from gatework.formats.elements import Integers, element_of, to_whole
+from gatework.formats.elements import Floats, Integers, element_of, to_whole
 from gatework.formats.floats import FloatFormat, FloatLike, float_format, plain
-from gatework.formats.protocol import Wide
+from gatework.formats.protocol import Codes, Factors, Wide
 
 _POWERS_OF_TWO = FloatFormat(0, -127, 2.0**127, has_infinity=False)
 _WIDEST_ELEMENT = 2.0**64  # beyond this, the scale of ordinary values is too small for float32
@@ -90,12 +90,42 @@ class ScaledBlocks:
 
     def rounded(self, x: Wide, key: Array | None, dtype: np.dtype) -> Wide:
         ratios, scales, codes, restore = self._fitted(x)
-        if codes is None:
-            elements = element_of(self.format.element).rounded(ratios, key, dtype)
-        else:
-            elements = jnp.clip(to_whole(ratios, key), *codes)
-        largest = float(jnp.finfo(dtype).max)
-        return restore(jnp.clip(elements * scales, -largest, largest))
+        return restore(_within(dtype, self._elements(ratios, codes, key, dtype) * scales))
+
+    @property
+    def bits(self) -> int | None:
+        return None if self.spans_rows else element_of(self.format.element).bits
+
+    @property
+    def group(self) -> int | None:
+        block = self.format.block
+        return None if isinstance(block, str) else block[1] if isinstance(block, tuple) else block
+
+    def encoded(self, x: Wide, key: Array | None, dtype: np.dtype) -> tuple[Codes, Factors]:
+        ratios, scales, limits, restore = self._fitted(x)
+        elements = self._elements(ratios, limits, key, dtype)
+        finite = jnp.isfinite(elements).all(axis=-1, keepdims=True)
+
+        def by_group(factor: Array) -> Array:
+            return jnp.where(finite, factor, jnp.nan).reshape(*x.shape[:-1], -1)
+
+        scale = Floats(_scale_format(self.format.scale))
+        kept = by_group(scales).astype(scale.dtype if scale.bits == 16 else x.dtype)
+        if limits is None:
+            return restore(element_of(self.format.element).code(elements)), (kept,)
+        return restore(elements - limits[0]).astype(jnp.int32), (kept, by_group(limits[0]))
+
+    def decoded(self, codes: Codes, factors: tuple[Wide, ...], dtype: np.dtype) -> Wide:
+        element = element_of(self.format.element)
+        elements = element.value(codes) if self.format.symmetric else codes + factors[1]
+        return _within(dtype, elements * factors[0])
+
+    def _elements(
+        self, ratios: Array, limits: tuple[Array, Array] | None, key: Array | None, dtype: np.dtype
+    ) -> Array:
+        if limits is None:
+            return element_of(self.format.element).rounded(ratios, key, dtype)
+        return jnp.clip(to_whole(ratios, key), *limits)
 
     def saturated(self, x: Wide) -> Array:
         ratios, _, codes, restore = self._fitted(x)
@@ -146,6 +176,11 @@ def in_blocks(x: Array, block: Any) -> tuple[Array, tuple[int, ...], Restore]:
         return y.reshape(padded.shape)[tuple(map(slice, shape))].reshape(x.shape)
 
     return blocks, (-3, -1)[-len(sizes) :], restore
+
+
+def _within(dtype: np.dtype, x: Array) -> Array:
+    largest = float(jnp.finfo(dtype).max)
+    return jnp.clip(x, -largest, largest)
 
 
 def _over(a: Array, b: Array | float) -> Array:

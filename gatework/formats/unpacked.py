@@ -10,10 +10,10 @@ from jaxtyping import Array
 
 from gatework.formats.bitwise import round_bits
 from gatework.formats.floats import float_format
-from gatework.formats.packed.protocol import PackedFormat
+from gatework.formats.packed.protocol import Fields, PackedFormat
 from gatework.formats.packing import in_runs, joined_runs
-from gatework.formats.protocol import Wide
-from gatework.formats.scaled import in_blocks
+from gatework.formats.protocol import Codes, Factors, Wide
+from gatework.formats.scaled import Restore, in_blocks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +23,29 @@ class Unpacked:
     spans_rows = False
 
     def rounded(self, x: Wide, key: Array | None, dtype: np.dtype) -> Wide:
+        fields, finite, restore = self._fields(x, key, dtype)
+        return restore(jnp.where(finite, self.format.values(fields), jnp.nan)).astype(x.dtype)
+
+    @property
+    def bits(self) -> int | None:
+        return None if self.format.two_levels else self.format.bits
+
+    @property
+    def group(self) -> int:
+        return self.group_size
+
+    def encoded(self, x: Wide, key: Array | None, dtype: np.dtype) -> tuple[Codes, Factors]:
+        fields, finite, restore = self._fields(x, key, dtype)
+        factors = (jnp.where(finite[..., 0], y, jnp.nan) for y in jax.tree.leaves(fields[1:3]))
+        return restore(fields.codes), tuple(
+            y.astype(self.format.scale_dtype(dtype)) for y in factors
+        )
+
+    def decoded(self, codes: Codes, factors: tuple[Wide, ...], dtype: np.dtype) -> Wide:
+        return self.format.decode(codes, factors[0], factors[1] if factors[1:] else None)
+
+    def _fields(self, x: Wide, key: Array | None, dtype: np.dtype) -> tuple[Fields, Array, Restore]:
+        """Also whether each group is finite, and the way back to x's shape."""
         format = self.format
         blocks, _, restore = in_blocks(x.astype(jnp.float32), max(self.group_size, format.block))
         groups = in_runs(joined_runs(blocks), self.group_size)
@@ -34,8 +57,7 @@ class Unpacked:
         if key is not None:
             scales, biases = jax.tree.map(lambda y: y[..., None], fields.factors())
             fields = fields._replace(codes=format.nearest(groups, scales, biases, key))
-        finite = jnp.isfinite(groups).all(axis=-1, keepdims=True)
-        return restore(jnp.where(finite, format.values(fields), jnp.nan)).astype(x.dtype)
+        return fields, jnp.isfinite(groups).all(axis=-1, keepdims=True), restore
 
     def saturated(self, x: Wide) -> Array:
         return jnp.zeros(x.shape, bool)

@@ -45,8 +45,8 @@ class Drafted:
         layers = (cache.layers[:cut], cache.layers[cut:])[: len(self.members)]
         return [dataclasses.replace(cache, layers=own) for own in layers]
 
-    def init_cache(self, batch: int, max_length: int) -> Cache:
-        cache = joined([member.init_cache(batch, max_length) for member in self.members])
+    def init_cache(self, batch: int, max_length: int, *, narrow: bool) -> Cache:
+        cache = joined([each.init_cache(batch, max_length, narrow=narrow) for each in self.members])
         return self.placed(caches.with_spare(cache, self.tokens))
 
     def placed(self, cache: Cache) -> Cache:

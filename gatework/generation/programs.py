@@ -147,8 +147,11 @@ class Bound:
         return jax.device_put(arrays, self._place, may_alias=False)
 
 
-def start(model: Decoder, rows: int, capacity: int, pool: int | None = None) -> Cache:
-    cache = model.init_cache(rows, capacity)
+def start(
+    model: Decoder, rows: int, capacity: int, pool: int | None = None, *, tap: Tap | None = None
+) -> Cache:
+    """A patch may give values that the policy's formats do not hold."""
+    cache = model.init_cache(rows, capacity, narrow=tap is None)
     return cache if pool is None else model.placed(in_pages(cache, pool))
 
 
@@ -184,8 +187,10 @@ def move(
     return model.placed(cache), Split(model.mesh).constrain(arrays, "")
 
 
-def copy_row(model: Decoder, source: Cache, row: Rows, capacity: int) -> Cache:
-    return move(model, model.init_cache(1, capacity), jnp.zeros_like(row), source, row)[0]
+def copy_row(
+    model: Decoder, source: Cache, row: Rows, capacity: int, *, tap: Tap | None = None
+) -> Cache:
+    return move(model, start(model, 1, capacity, tap=tap), jnp.zeros_like(row), source, row)[0]
 
 
 def decode(

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, DTypeLike, Float
 
 from gatework import graphs
+from gatework.formats.stored import Stored, values_of
 from gatework.formats.vocabulary import ignores_order
 from gatework.layers.kv_cache import HEADS, KVCache, Ring, Visible
 from gatework.layers.linear import Linear
@@ -104,7 +105,8 @@ class Attention(nnx.Module):
         if self.projects == "q":
             seen = run.shared[self.kind]
         else:
-            new = split.constrain(self._keys_and_values(keys_and_values, run), HEADS)
+            narrow = cache is not None and isinstance(cache.keys, Stored)
+            new = split.constrain(self._keys_and_values(keys_and_values, run, narrow), HEADS)
             seen = Visible(new.keys, new.values, None, self.window)
             if cache is not None:
                 seen, cache = cache.append(new, run, split)
@@ -128,7 +130,7 @@ class Attention(nnx.Module):
     ) -> Float[Array, "B T H D"]:
         weigh = functools.partial(pattern_of, scale=self.scale, window=seen.window)
         mapped = split.map(weigh, (HEADS, HEADS, "batch", "batch"), (_BY_HEAD, "batch"))
-        pattern, mask = mapped(q, seen.keys, seen.offsets, seen.pages)
+        pattern, mask = mapped(q, values_of(seen.keys), seen.offsets, seen.pages)
         if (format := run.precision.format_at(_PATTERN)) is not None:
             in_ring = run.offsets is not None and self.window and mask.shape[-1] >= self.window
             if in_ring and (run.precision.seed is not None or not ignores_order(format)):
@@ -143,13 +145,18 @@ class Attention(nnx.Module):
         token_axes = (2, 3) if run.offsets is None else (2,)
         pattern = run.tapped(_PATTERN, jnp.where(mask, pattern, 0), token_axes)
         mix = split.map(mixed_by, (_BY_HEAD, "batch", HEADS, "batch"), HEADS)
-        return mix(pattern, mask, seen.values, seen.pages)
+        return mix(pattern, mask, values_of(seen.values), seen.pages)
 
-    def _keys_and_values(self, heads: Float[Array, "B T heads D"], run: Run) -> KVCache:
+    def _keys_and_values(
+        self, heads: Float[Array, "B T heads D"], run: Run, narrow: bool
+    ) -> KVCache:
         k, v = heads[:, :, : self.key_heads], heads[:, :, -self.key_heads :]
         k = self.rotary(self.k_norm(k) if self.k_norm else k, run.positions)
         if self.value_eps is not None:
             v = rms_norm(v, self.value_eps).astype(v.dtype)
+        if narrow:
+            run.require_no_patch("mixer.keys", "mixer.values")
+            return KVCache(run.stored("cached keys", k), run.stored("cached values", v))
         k = run.rounded("cached keys", k, run.precision.kv_cache, "spread")
         v = run.rounded("cached values", v, run.precision.kv_cache, "spread")
         return KVCache(run.site("mixer.keys", k, "spread"), run.site("mixer.values", v, "spread"))

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from gatework.layers import state
 from gatework.layers.caches import Cache
 from gatework.layers.mesh import for_caller, on_mesh
+from gatework.layers.narrowing import narrowed
 from gatework.layers.padding import Packing
 
 if TYPE_CHECKING:
@@ -73,10 +74,11 @@ def forward(model: "Decoder", tokens: Tokens, mask: Mask) -> Logits:
     return model.logits(packing.unpack(model.advance(packing.pack(tokens), packing.counts)[0]))
 
 
-def empty_cache(model: "Decoder", *, batch: int, max_length: int) -> Cache:
+def empty_cache(model: "Decoder", *, batch: int, max_length: int, narrow: bool = False) -> Cache:
     layers = (layer.mixer.init_cache(batch, max_length, model.dtype) for layer in model.layers)
-    return model.placed(Cache(jnp.zeros(batch, jnp.int32), tuple(layers), max_length))
+    cache = Cache(jnp.zeros(batch, jnp.int32), tuple(layers), max_length)
+    return model.placed(narrowed(model, cache) if narrow else cache)
 
 
-# Under jit a cache is made in its shards, where it would first be whole on one device.
-sharded_cache = program(empty_cache, static_argnames=("batch", "max_length"))
+# Under jit a cache is made narrow and in its shards, where it would first be whole on one device.
+compiled_cache = program(empty_cache, static_argnames=("batch", "max_length", "narrow"))

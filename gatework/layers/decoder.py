@@ -86,11 +86,12 @@ class Decoder(nnx.Module):
         """
         return calls.forward(self, *self.checked("model", tokens, mask, embedded=True))
 
-    def init_cache(self, batch: int, max_length: int) -> Cache:
+    def init_cache(self, batch: int, max_length: int, *, narrow: bool = False) -> Cache:
+        """`narrow` stores it in the policy's formats. No gradient or patch then reaches it."""
         batch = checks.count("init_cache", "batch", batch, minimum=1)
         max_length = checks.count("init_cache", "max_length", max_length, minimum=1)
-        make = calls.empty_cache if self.mesh is None else calls.sharded_cache
-        return make(self, batch=batch, max_length=max_length)
+        make = calls.compiled_cache if narrow or self.mesh else calls.empty_cache
+        return make(self, batch=batch, max_length=max_length, narrow=narrow)
 
     def extend(
         self,

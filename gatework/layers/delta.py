@@ -12,6 +12,7 @@ from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework import graphs, ops
 from gatework.formats.floats import wide
+from gatework.formats.stored import without_gradient
 from gatework.layers.caches import ByRow, shifted_back, shifted_in
 from gatework.layers.convolution import ConvCache, Convolution
 from gatework.layers.linear import Linear
@@ -98,11 +99,16 @@ class GatedDelta(nnx.Module):
             inputs = Inputs(*at_sites).without_padding(run.counts)
         rule = functools.partial(_delta_rule, run.backend)
         mapped = split.map(rule, (_TOKENS, _STATE), (_TOKENS, _STATE))
+        before = cache.state.astype(wide(x.dtype))
         if cache.pending is None:
-            (out, state), pending = mapped(inputs, cache.state), None
+            (out, state), pending = mapped(inputs, before), None
         else:
-            out, state, pending = _lagging(mapped, inputs, cache.state, cache.pending, run)
-        state, out = _stored(state, cache.state, run), run.site("mixer.heads", out, "spread")
+            out, state, pending = _lagging(mapped, inputs, before, cache.pending, run)
+        if cache.state.dtype != before.dtype:
+            run.require_no_patch("mixer.state")
+            state = without_gradient(state)
+        state = _stored(state, before, run).astype(cache.state.dtype)
+        out = run.site("mixer.heads", out, "spread")
         gate = packed[..., self.parts[0] : sum(self.parts[:2])]
         out = graphs.precise_swiglu(gate, self.norm(run.pack(out)).reshape(gate.shape))
         conv = cache.conv.after(projected[..., : self.parts[0]], history, run)

@@ -130,10 +130,11 @@ def _extend(
     last_only: bool,
     check: bool,
 ) -> tuple[Logits, Cache]:
-    own = jax.eval_shape(
-        lambda: calls.empty_cache(model, batch=len(tokens), max_length=cache.max_length)
+    empty = functools.partial(
+        calls.empty_cache, model, batch=len(tokens), max_length=cache.max_length
     )
-    if _layout(cache) != _layout(own):
+    own = (jax.eval_shape(functools.partial(empty, narrow=narrow)) for narrow in (False, True))
+    if _layout(cache) not in map(_layout, own):
         raise TypeError(_FOREIGN_CACHE)
     return continued(model, tokens, cache, mask, last_only, check, patches)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
+from gatework.formats.stored import Stored
 from gatework.layers.caches import ByRow
 from gatework.layers.mesh import Split
 from gatework.layers.run import Run
@@ -19,8 +20,8 @@ HEADS = "batch - heads"
 class Visible:
     """The arguments that attention takes besides the queries."""
 
-    keys: Float[Array, "B S Hk D"]
-    values: Float[Array, "B S Hk D"]
+    keys: Float[Array, "B S Hk D"] | Stored
+    values: Float[Array, "B S Hk D"] | Stored
     offsets: Int32[Array, " B"] | None
     window: int | None = dataclasses.field(metadata={"static": True})
     pages: Int32[Array, "B pages"] | None = None
@@ -31,8 +32,8 @@ class Visible:
 class KVCache(ByRow):
     """A token at position p is in slot p. A row's length says which slots count."""
 
-    keys: Float[Array, "B slots Hk D"]
-    values: Float[Array, "B slots Hk D"]
+    keys: Float[Array, "B slots Hk D"] | Stored
+    values: Float[Array, "B slots Hk D"] | Stored
     holds_all: ClassVar[bool] = True
 
     def cleared(self, rows: Bool[Array, " B"]) -> Self:
@@ -88,17 +89,16 @@ class Ring(KVCache):
         sources = jnp.where(
             from_piece < 0, (offsets[:, None] + from_piece) % slots, slots + from_piece
         )
-        pairs = (self.keys, new.keys), (self.values, new.values)
-        keys, values = (_read(jnp.concatenate(pair, axis=1), sources) for pair in pairs)
+        keys, values = _read((self.keys, self.values), (new.keys, new.values), sources)
         return Visible(keys, values, held, self.window), updated
 
 
 # Mapped over the rows, so that XLA sees that a row never leaves its device.
 @jax.vmap
-def _write(old: Array, places: Array, new: Array) -> Array:
-    return old.at[places].set(new, mode="drop")
+def _write[T](old: T, places: Array, new: T) -> T:
+    return jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), old, new)
 
 
 @jax.vmap
-def _read(row: Array, places: Array) -> Array:
-    return row.at[places].get(mode="clip")
+def _read[T](first: T, second: T, places: Array) -> T:
+    return jax.tree.map(lambda *x: jnp.concatenate(x).at[places].get(mode="clip"), first, second)

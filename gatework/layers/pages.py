@@ -1,12 +1,13 @@
 """Keys and values in pages from one pool, so that a short row takes little memory."""
 
 import dataclasses
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
+from gatework.formats.stored import Stored
 from gatework.layers.caches import Cache, MixerCache, Rows, fitted
 from gatework.layers.kv_cache import HEADS, KVCache, Ring, Visible
 from gatework.layers.mesh import Split
@@ -25,14 +26,16 @@ class Pages:
     A mesh splits the pool as it splits the rows, and a row's pages must lie in its own part.
     """
 
-    keys: Pool
-    values: Pool
+    keys: Pool | Stored
+    values: Pool | Stored
     table: Table
     holds_all: ClassVar[bool] = True
 
     def take(self, rows: Rows) -> KVCache:
-        shape = len(rows), -1, *self.keys.shape[2:]
-        return KVCache(*(x[self.table[rows]].reshape(shape) for x in (self.keys, self.values)))
+        def take(pool: Pool) -> Array:
+            return pool[self.table[rows]].reshape(len(rows), -1, *pool.shape[2:])
+
+        return jax.tree.map(take, KVCache(self.keys, self.values))
 
     def put(self, rows: Rows, source: MixerCache) -> Self:
         assert isinstance(source, KVCache)
@@ -42,7 +45,8 @@ class Pages:
             new = fitted(new, pages.shape[1] * PAGE).reshape(*pages.shape, *pool.shape[1:])
             return pool.at[pages].set(new, mode="drop", wrap_negative_indices=False)
 
-        return type(self)(put(self.keys, source.keys), put(self.values, source.values), self.table)
+        keys, values = jax.tree.map(put, (self.keys, self.values), (source.keys, source.values))
+        return type(self)(keys, values, self.table)
 
     def cleared(self, rows: Bool[Array, " B"]) -> Self:
         return self
@@ -61,13 +65,13 @@ class Pages:
         pages = jnp.take_along_axis(self.table, run.positions // PAGE, axis=1, fill_value=-1)
         written = pages if (real := run.real) is None else jnp.where(real, pages, -1)
 
-        def write(pool: Pool, pages: Array, slots: Array, new: Array) -> Pool:
-            own = jnp.where(pages < 0, len(pool), pages % len(pool))
-            return pool.at[own, slots].set(new, mode="drop")
+        def write(pools: Any, pages: Array, slots: Array, new: Any) -> Any:
+            own = jnp.where(pages < 0, len(pools[0]), pages % len(pools[0]))
+            return jax.tree.map(lambda pool, x: pool.at[own, slots].set(x, mode="drop"), pools, new)
 
-        write = split.map(write, (HEADS, "batch", "batch", HEADS), HEADS)
-        keys = write(self.keys, written, run.positions % PAGE, new.keys)
-        values = write(self.values, written, run.positions % PAGE, new.values)
+        keys, values = split.map(write, (HEADS, "batch", "batch", HEADS), HEADS)(
+            (self.keys, self.values), written, run.positions % PAGE, (new.keys, new.values)
+        )
         # A row that has run off its pages is finished, and need read nothing.
         offsets = jnp.where(pages[:, 0] < 0, 0, run.positions[:, 0])
         updated = dataclasses.replace(self, keys=keys, values=values)
@@ -78,8 +82,8 @@ def in_pages(cache: Cache, pool: int) -> Cache:
     """An empty cache with `pool` pages in each layer that keeps every token. No row has any yet."""
 
     def paged(layer: KVCache) -> Pages:
-        batch, slots, *heads = layer.keys.shape
-        zeros = jnp.zeros((pool, PAGE, *heads), layer.keys.dtype)
+        batch, slots = layer.keys.shape[:2]
+        zeros = jax.tree.map(lambda x: jnp.zeros((pool, PAGE, *x.shape[2:]), x.dtype), layer.keys)
         return Pages(zeros, zeros, jnp.full((batch, -(-slots // PAGE)), -1, jnp.int32))
 
     layers = (

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Int32, PRNGKeyArray, Shaped
 from gatework.formats import Precision
 from gatework.formats.policy import seed_of, weight_format
 from gatework.formats.rounding import key_of, round_rows
+from gatework.formats.stored import Stored, store
 from gatework.formats.vocabulary import FormatLike
 from gatework.layers.linear import Projection, require_matrix
 from gatework.layers.placement import Placement, placement
@@ -116,6 +117,18 @@ class Run:
             return round_rows(x, format, 3 if layout == "state" else 1, self._keys(name, x, layout))
 
         return jax.tree.map(one, value)
+
+    def stored(self, name: str, x: Array) -> Stored:
+        """`rounded` to the format of keys and values, as codes."""
+        assert self.precision.kv_cache is not None
+        return store(x, self.precision.kv_cache, self._keys(name, x, "spread"))
+
+    def require_no_patch(self, *names: str) -> None:
+        for name in filter(self.wants, names):
+            raise ValueError(
+                f"A narrow cache could not hold a patch of {self.prefix}{name}. Leave out "
+                "init_cache's narrow=True."
+            )
 
     def _keys(self, name: str, x: Array, layout: Layout) -> PRNGKeyArray | None:
         """A token's noise follows from the seed, the site and its position, and nothing else."""

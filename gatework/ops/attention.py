@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int32
 
 from gatework import internals
 from gatework.formats.floats import wide
+from gatework.formats.stored import Rows, Stored, values_of
 from gatework.ops.backends import HOPPER, TPU, Backend, kernels
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 
@@ -30,8 +31,8 @@ class _Settings(NamedTuple):
 
 def attention(
     q: Float[Array, "B T H D"],
-    k: Float[Array, "B S Hk D"],
-    v: Float[Array, "B S Hk D"],
+    k: Float[Array, "B S Hk D"] | Stored,
+    v: Float[Array, "B S Hk D"] | Stored,
     offsets: Int32[Array, " B"] | None,
     pages: Int32[Array, "B pages"] | None = None,
     *,
@@ -44,8 +45,8 @@ def attention(
     With `pages`, k and v are pools [P, PAGE, Hk, D], and a row's keys are on the pages that it
     lists. Page numbers are taken modulo P, so that a shard of the pool needs no offset.
     """
-    settings = _Settings(scale, window)
-    return dispatch("attention", _IMPLEMENTATIONS, backend, settings, q, k, v, offsets, pages)
+    arrays: tuple[Array, Any, Any, Array | None, Array | None] = q, k, v, offsets, pages
+    return dispatch("attention", _IMPLEMENTATIONS, backend, _Settings(scale, window), *arrays)
 
 
 def _xla(
@@ -55,7 +56,7 @@ def _xla(
         offsets = jnp.zeros(q.shape[0], jnp.int32)
     if jax.export.is_symbolic_dim(q.shape[1]) or jax.export.is_symbolic_dim(k.shape[1]):
         # Keys that fill up the last block lie after every query.
-        k, v = (_in_whole_blocks(x, _CPU_KEYS) for x in (k, v))
+        k, v = (_in_whole_blocks(values_of(x), _CPU_KEYS) for x in (k, v))
         return _in_blocks(settings, _CPU_KEYS, _CPU_KEYS, q, k, v, offsets, pages)
     queries = min(_ACCELERATOR_QUERIES, q.shape[1])
     cpu = functools.partial(_in_blocks, settings, min(_CPU_QUERIES, q.shape[1]), _CPU_KEYS)
@@ -89,14 +90,14 @@ def _in_whole_blocks(x: Float[Array, "B T H D"], size: int) -> Float[Array, "B p
 
 
 def _keys_from(
-    x: Array, pages: Array | None, start: Array, count: int
+    x: Rows, pages: Array | None, start: Array, count: int
 ) -> Float[Array, "B count Hk D"]:
     if pages is None:
-        return lax.dynamic_slice_in_dim(x, start, count, axis=1)
+        return values_of(jax.tree.map(lambda y: lax.dynamic_slice_in_dim(y, start, count, 1), x))
     own = lax.dynamic_slice_in_dim(pages, start // PAGE, count // PAGE, axis=1)
     # A row with no page here reads its first: another row's could hold NaN.
-    own = jnp.where(own < 0, pages[:, :1], own)
-    return x[own % len(x)].reshape(len(pages), count, *x.shape[2:])
+    own = jnp.where(own < 0, pages[:, :1], own) % len(x)
+    return values_of(jax.tree.map(lambda y: y[own].reshape(len(own), count, *y.shape[2:]), x))
 
 
 def _query_block(
@@ -171,6 +172,7 @@ def _kernel(
 ) -> Array:
     offsets = jnp.zeros(len(q), jnp.int32) if offsets is None else offsets.astype(jnp.int32)
     kernel, options = kernels(backend, "attention"), settings._asdict()
+    k, v = values_of(k), values_of(v)
     if pages is None:
         return kernel.attention(q, k, v, offsets, **options)
     return kernel.over_pages(q, k, v, offsets, pages, **options)
@@ -188,7 +190,9 @@ def _gpu_limit(_: _Settings, q: Array, k: Array, v: Array, *rest: object) -> str
     return None
 
 
-def _gpu_drawback(_: _Settings, q: Array, *rest: object) -> str | None:
+def _gpu_drawback(_: _Settings, q: Array, k: Rows, *rest: object) -> str | None:
+    if isinstance(k, Stored):
+        return "for the kernel, all of a narrow cache would first be widened"
     return None if q.shape[1] <= _FEW_QUERIES else f"the kernel is for up to {_FEW_QUERIES} queries"
 
 
@@ -223,7 +227,7 @@ def _cudnn(
     settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | None, pages: None
 ) -> Array:
     attend = functools.partial(internals.cudnn_attention, scale=settings.scale)
-    batch, length = q.shape[:2]
+    k, v, (batch, length) = values_of(k), values_of(v), q.shape[:2]
 
     def causal(q: Array, k: Array, v: Array, **options: Any) -> Any:
         window = settings.window if settings.window and settings.window < k.shape[1] else None
