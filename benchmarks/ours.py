@@ -110,7 +110,7 @@ def grouped(work, backend, x, weights, experts):
     """As for the peer, putting the rows in order is not timed."""
     if backend == "xla":
         return None
-    if backend == "gpu" and not worth_sorting(experts[:, None], len(weights)):
+    if backend == "gpu" and not worth_sorting(len(experts), 1, len(weights)):
         each_row = backends.kernels("gpu", "products").each_row
         return timed(lambda *a: [each_row(*a, x.dtype)[:, 0]], x, weights, experts[:, None])
     tiles = for_kernel(backend, experts[:, None], x.dtype, weights)

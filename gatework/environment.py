@@ -2,20 +2,16 @@
 
 import collections
 import dataclasses
-import functools
 import importlib.metadata
 import os
 import platform
 import subprocess
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from gatework import graphs, ops, tables
-from gatework.formats import Quantized
-from gatework.ops.attention import attention
+from gatework import tables
 from gatework.ops.explain import explain
+from gatework.workloads import WORKLOADS
 
 _PACKAGES = "gatework", "jax", "jaxlib", "flax", "orbax-checkpoint", "transformers", "libtpu"
 _CUDA_PLUGINS = "jax-cuda13-plugin", "jax-cuda12-plugin"
@@ -84,29 +80,5 @@ def _cure(versions: dict[str, str]) -> str:
 
 
 def _kernels() -> dict[str, dict[str, str]]:
-    def array(*shape: int, dtype: Any = jnp.bfloat16) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype)
-
-    def q8_0(*shape: int) -> Quantized:
-        blocks = array(*shape[:-1], shape[-1] // 32 * 34, dtype=jnp.uint8)
-        return jax.eval_shape(Quantized.from_q8_0, blocks)
-
-    wide = functools.partial(array, dtype=jnp.float32)
-
-    def delta(*tokens: int) -> list[Any]:
-        keys, gates = array(1, *tokens, 16, 128), wide(1, *tokens, 32)
-        return [keys, keys, array(1, *tokens, 32, 128), gates, gates]
-
-    def one_of_each(x: Any, logits: Any, heads: Any, chunk: Any, step: Any, weights: Any) -> None:
-        routing = ops.route(logits[:, :256], 8)
-        ops.sample(logits, uniform=jnp.zeros(len(logits)), top_k=50)
-        step.append(ops.gated_delta(*chunk)[1])
-        ops.gated_delta_step(*step)
-        attention(heads, heads, heads, None, scale=1.0)
-        ops.linear(x, weights[0])
-        ops.experts(x, routing, *weights[1:], activation=graphs.swiglu)
-
-    weights = q8_0(4096, 2048), q8_0(256, 1024, 2048), q8_0(256, 2048, 512)
-    inputs = array(16, 2048), wide(16, 248320), array(1, 512, 16, 128), delta(512), delta()
-    calls = explain(one_of_each, *inputs, weights)
-    return {call.op: {"backend": call.backend, "reason": call.reason} for call in calls}
+    calls = {name: explain(call, *jax.eval_shape(make)) for name, (call, make) in WORKLOADS.items()}
+    return {name: {"backend": own.backend, "reason": own.reason} for name, [own] in calls.items()}

@@ -5,6 +5,7 @@ import sys
 import types
 
 import jax
+import jax.numpy as jnp
 import pytest
 from typer.testing import CliRunner
 
@@ -12,6 +13,7 @@ import gatework as gw
 from gatework import environment
 from gatework.cli import app
 from gatework.ops import backends
+from gatework.workloads import WORKLOADS, Workload
 
 on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it stands in for a GPU")
 
@@ -37,21 +39,60 @@ assert not jax._src.xla_bridge.backends_are_initialized()
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+PORTABLE = {"route", "gated_delta_step", "delta_inputs", "experts, one token"}
+PORTABLE |= {"linear, one row", "linear, affine4, one row"}
+
+
 @pytest.mark.parametrize(
-    ("kind", "capability", "backend", "reason"),
+    ("kind", "capability", "with_kernels", "reason"),
     [
-        ("NVIDIA H100", "9.0", "gpu", "a Hopper GPU"),
-        ("NVIDIA A100", "8.0", "xla", "NVIDIA A100 is not a Hopper GPU"),
-        ("NVIDIA B200", "10.0", "xla", "NVIDIA B200 is not a Hopper GPU"),
+        ("NVIDIA A100", "8.0", PORTABLE, "NVIDIA A100 is not a Hopper GPU"),
+        ("Tesla T4", "7.5", set(), "Tesla T4 is not"),
+        pytest.param(
+            "NVIDIA H100", "9.0", {*WORKLOADS} - {"attention"}, "", marks=pytest.mark.exhaustive
+        ),
+        pytest.param(
+            "NVIDIA B200",
+            "10.0",
+            PORTABLE,
+            "NVIDIA B200 is not a Hopper GPU",
+            marks=pytest.mark.exhaustive,
+        ),
+        pytest.param(
+            "AMD Instinct", "gfx942", set(), "AMD Instinct is not", marks=pytest.mark.exhaustive
+        ),
     ],
 )
-def test_only_a_hopper_gets_the_kernels(monkeypatch, kind, capability, backend, reason):
+def test_a_card_gets_the_kernels_that_it_can_run(
+    monkeypatch, kind, capability, with_kernels, reason
+):
     card = types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
     monkeypatch.setattr(backends, "default_device", lambda: card)
-    monkeypatch.setattr(environment, "attention", lambda *_, **__: None)  # it would look for cuDNN
+    monkeypatch.delitem(WORKLOADS, "attention")  # it would look for cuDNN
     kernels = gw.info().kernels
-    for op in "route", "sample", "gated_delta", "gated_delta_step":
-        assert kernels[op]["backend"] == backend and reason in kernels[op]["reason"]
+    assert {name for name, own in kernels.items() if own["backend"] == "gpu"} == with_kernels
+    assert reason in kernels["linear"]["reason"] and reason in kernels["sample"]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "status", "says"),
+    [
+        (lambda x: x * 1.001, 0, "1.0e-03"),
+        (lambda x: x * 1.1, 1, "scale has an error above"),
+        (lambda x: x * jnp.nan, 1, "scale has an error above"),
+        (lambda x: x[5, 5], 1, "scale raised IndexError"),
+    ],
+)
+def test_check_tells_a_wrong_kernel_from_a_right_one(monkeypatch, kernel, status, says):
+    def call(x, backend):
+        return x, x if backend == "xla" else kernel(x)
+
+    monkeypatch.setitem(WORKLOADS, "scale", Workload(call, lambda: (jnp.arange(9.0),)))
+    monkeypatch.setattr(
+        environment, "_kernels", lambda: {"scale": {"backend": "gpu", "reason": ""}}
+    )
+    result = CliRunner().invoke(app, ["check"])
+    assert result.exit_code == status and says in result.stdout and jax.__version__ in result.stdout
 
 
 @on_a_cpu

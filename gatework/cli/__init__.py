@@ -3,6 +3,7 @@
 import typer
 
 from gatework.cli.chat import chat
+from gatework.cli.check import check
 from gatework.cli.compare import compare
 from gatework.cli.convert import convert
 from gatework.cli.generate import generate
@@ -17,5 +18,5 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in generate, chat, convert, compare, info:
+for command in generate, chat, convert, compare, info, check:
     app.command()(plainly(command))

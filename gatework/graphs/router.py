@@ -11,7 +11,7 @@ from gatework.formats.rounding import narrow
 from gatework.graphs.graph import Graph
 from gatework.graphs.symbolic import Shape
 from gatework.ops import checks
-from gatework.ops.backends import Backend, why_not_hopper, why_not_tpu
+from gatework.ops.backends import Backend, why_not_ampere, why_not_tpu
 from gatework.ops.linear import backend_for
 from gatework.ops.norm import rms_norm
 
@@ -24,7 +24,7 @@ class _RouterGraph[**P](Graph[P, ops.Routing]):
 
     def _run_shapeless(self, *args: Any, **kwargs: Any) -> ops.Routing:
         backend = kwargs.get("backend", "auto")
-        plain = backend == "xla" or (backend == "auto" and why_not_hopper() and why_not_tpu())
+        plain = backend == "xla" or (backend == "auto" and why_not_ampere() and why_not_tpu())
         return (super()._run_shapeless if plain else self._run)(*args, **kwargs)
 
     def _stated(self, shapes: list[Shape]) -> list[str]:

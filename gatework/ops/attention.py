@@ -11,10 +11,10 @@ from jaxtyping import Array, Float, Int32
 from gatework import internals
 from gatework.formats.floats import wide
 from gatework.formats.stored import Rows, Stored, values_of
-from gatework.ops.backends import HOPPER, TPU, Backend, kernels
+from gatework.ops.backends import AMPERE, HOPPER, TPU, Backend, kernels
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 
-_CUDNN_HEAD_SIZE, _KERNEL_HEAD_SIZE, _KERNEL_HEAD_STEP = 256, 512, 64
+_KERNEL_HEAD_SIZE, _KERNEL_HEAD_STEP = 512, 64
 _FEW_QUERIES = 16
 PAGE = 64  # keys on a page: one tile of the GPU kernel
 # Blocks fit a CPU's cache. On an accelerator each costs a wait for the host, so they are large.
@@ -210,8 +210,9 @@ def _cudnn_limit(
         return "cuDNN's decoding does not give the same bits twice"
     if q.dtype == jnp.float32:
         return "cuDNN takes only 16-bit inputs"
-    if q.shape[-1] > _CUDNN_HEAD_SIZE or q.shape[-1] % 8:
-        return f"cuDNN takes head sizes that are multiples of 8 up to {_CUDNN_HEAD_SIZE}"
+    largest = 128 if HOPPER.why_absent() and not AMPERE.why_absent() else 256
+    if q.shape[-1] > largest or q.shape[-1] % 8:
+        return f"cuDNN takes head sizes that are multiples of 8 up to {largest}"
     return None
 
 
@@ -258,7 +259,7 @@ _IMPLEMENTATIONS: Implementations[
     _Settings, Array, Array, Array, Array | None, Array | None, Array
 ] = [
     Kernel(HOPPER, _gpu, _gpu_limit, drawback=_gpu_drawback, largest=_gpu_largest),
-    Kernel(HOPPER, _cudnn, _cudnn_limit, largest=_cudnn_largest, library="cudnn"),
+    Kernel(AMPERE, _cudnn, _cudnn_limit, largest=_cudnn_largest, library="cudnn"),
     Kernel(TPU, _splash, _splash_limit, drawback=_splash_drawback),
     Plain(_xla),
 ]

@@ -33,6 +33,16 @@ def why_not_hopper() -> str | None:
     return None
 
 
+def why_not_ampere() -> str | None:
+    """None for any later NVIDIA GPU too."""
+    if not (reason := why_not_hopper()) or (device := default_device()).platform != "gpu":
+        return reason
+    major = getattr(device, "compute_capability", "").partition(".")[0]  # AMD's is "gfx942"
+    if major.isdigit() and int(major) >= 8:
+        return None
+    return f"{device.device_kind} is not an NVIDIA GPU from Ampere on"
+
+
 def why_not_tpu() -> str | None:
     platform = default_device().platform
     return None if platform == "tpu" else f"the device is a {platform.upper()}"
@@ -49,6 +59,7 @@ class Devices(NamedTuple):
 
 # The lambdas look their function up at each call, so that a test can stand in for a device.
 HOPPER = Devices("gpu", "cuda", "a Hopper GPU", lambda: why_not_hopper())
+AMPERE = Devices("gpu", "cuda", "an NVIDIA GPU from Ampere on", lambda: why_not_ampere())
 TPU = Devices("tpu", "tpu", "a TPU", lambda: why_not_tpu())
 ANY_DEVICE = Devices("xla", "default", "any device", lambda: None)
 
@@ -63,13 +74,14 @@ def kernels(backend: str, name: str) -> ModuleType:
     return importlib.import_module(f"gatework.pallas_kernels.{backend}.{name}")
 
 
-def check_runnable(op: str, backend: Backend, arguments: object) -> None:
+def check_runnable(op: str, devices: Devices, arguments: object) -> None:
     """Refuses to run a named kernel where it cannot run. Lowering one needs no device."""
+    backend = devices.backend
     if backend not in _INTERPRETERS or checks.is_traced(arguments):
         return
     module = importlib.import_module(_INTERPRETERS[backend])
     parameters = module.InterpretParams if backend == "tpu" else module.InterpretGPUParams
-    absent = why_not_tpu() if backend == "tpu" else why_not_hopper()
+    absent = devices.why_absent()
     if absent and not isinstance(internals.interpreter_parameters(), parameters):
         raise ValueError(
             f"{op} cannot use backend={backend!r}: {absent}. Use 'auto' or 'xla', or run it "

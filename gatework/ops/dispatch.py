@@ -146,8 +146,9 @@ def dispatch[Settings: Hashable, *Arrays, Result](
         if not able:
             reason = _joined(limits) or f"it has no {backend.upper()} kernel"
             raise ValueError(f"{op} cannot use backend={backend!r}: {reason}. Use 'auto' or 'xla'.")
-        chosen = min(able, key=lambda each: bool(each.drawback(settings, *arrays)))
-        check_runnable(op, backend, arrays)
+        here = [each for each in able if not each.devices.why_absent()]
+        chosen = min(here or able, key=lambda each: bool(each.drawback(settings, *arrays)))
+        check_runnable(op, chosen.devices, arrays)
         return _labelled(Choice(op, chosen.name, "requested"), chosen.run, settings)(*arrays)
 
     *kernels, plain = implementations

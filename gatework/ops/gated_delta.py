@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from gatework.formats.floats import wide
 from gatework.ops import checks, delta_rule
-from gatework.ops.backends import HOPPER, TPU, Backend, kernels
+from gatework.ops.backends import AMPERE, HOPPER, TPU, Backend, kernels
 from gatework.ops.dispatch import (
     TOO_MANY_ELEMENTS,
     Implementations,
@@ -305,7 +305,7 @@ _SEQUENCE: Implementations[_Settings, *_Arrays, Array | None, Array | None, tupl
     Plain(_sequence_xla),
 ]
 _STEP: Implementations[_Settings, *_Arrays, tuple[Array, Array]] = [
-    Kernel(HOPPER, _step_gpu, _limit, largest=_step_largest),
+    Kernel(AMPERE, _step_gpu, _limit, largest=_step_largest),
     Kernel(TPU, _step_tpu, _limit),
     Plain(_step_xla),
 ]

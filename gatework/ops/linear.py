@@ -1,5 +1,6 @@
 """A matrix product with a weight stored [out, in]."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -13,7 +14,7 @@ from jaxtyping import Array, ArrayLike, DTypeLike, Float
 from gatework.formats import Quantized
 from gatework.formats.floats import wide
 from gatework.ops import checks
-from gatework.ops.backends import HOPPER, TPU, Backend, kernels, unless_plain
+from gatework.ops.backends import AMPERE, HOPPER, TPU, Backend, kernels, unless_plain
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 from gatework.ops.row_sums import Weight, multiply_and_sum
 from gatework.pallas_kernels.arrays import round_up
@@ -56,6 +57,12 @@ def gpu_limit(*weights: Weight) -> str | None:
     return "a dense weight needs no kernel" if dense else None
 
 
+def needs_hopper(in_tiles: bool) -> str | None:
+    """Only a Hopper has the kernel for rows that share a weight."""
+    absent = HOPPER.why_absent()
+    return f"{absent}, which rows that share a weight need" if in_tiles and absent else None
+
+
 def gpu_drawback(*weights: Weight) -> str | None:
     for weight in weights:
         if isinstance(weight, Quantized) and weight.format not in _TIMED_ON_A_GPU:
@@ -88,20 +95,26 @@ def _kernel(backend: str, dtype: DTypeLike, x: Array, weight: Weight) -> Array:
     return out.reshape(*x.shape[:-1], -1)
 
 
+def _one_row_limit(_: DTypeLike, x: Array, weight: Weight) -> str | None:
+    return gpu_limit(weight) or needs_hopper(math.prod(x.shape[:-1]) > 1)
+
+
 def _largest(_: DTypeLike, x: Array, weight: Weight) -> int:
     rows, columns = math.prod(x.shape[:-1]), max(weight.shape)
     return round_up(rows, MOST_PADDING) * round_up(columns, MOST_PADDING)
 
 
 _gpu, _tpu = (with_gradient_of(product)(functools.partial(_kernel, b)) for b in ("gpu", "tpu"))
+_on_hopper = Kernel(
+    HOPPER,
+    _gpu,
+    lambda _, x, weight: gpu_limit(weight),
+    drawback=lambda _, x, weight: gpu_drawback(weight),
+    largest=_largest,
+)
 _IMPLEMENTATIONS: Implementations[DTypeLike, Array, Weight, Array] = [
-    Kernel(
-        HOPPER,
-        _gpu,
-        lambda _, x, weight: gpu_limit(weight),
-        drawback=lambda _, x, weight: gpu_drawback(weight),
-        largest=_largest,
-    ),
+    _on_hopper,
+    dataclasses.replace(_on_hopper, devices=AMPERE, own_limit=_one_row_limit),
     Kernel(TPU, _tpu, lambda _, x, weight: tpu_limit(weight), largest=_largest),
     Plain(product),
 ]

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from gatework.formats.floats import wide
-from gatework.ops.backends import HOPPER, Backend, kernels, unless_plain
+from gatework.ops.backends import AMPERE, Backend, kernels, unless_plain
 from gatework.ops.convolution import History, convolve
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 
@@ -133,4 +133,4 @@ def _unit(x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
 # The kernel is invariant: each row has blocks of its own, whose code ignores the batch's size.
 _IMPLEMENTATIONS: Implementations[
     tuple[int, int], Array, Array, Array, Array, Array, tuple[Inputs, History]
-] = [Kernel(HOPPER, _gpu, _limit, invariant=True), Plain(_xla)]
+] = [Kernel(AMPERE, _gpu, _limit, invariant=True), Plain(_xla)]

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Int32
 
 from gatework.formats.floats import wide
 from gatework.ops import checks
-from gatework.ops.backends import HOPPER, TPU, Backend, kernels
+from gatework.ops.backends import AMPERE, TPU, Backend, kernels
 from gatework.ops.dispatch import Form, Implementations, Kernel, Plain, dispatch
 from gatework.pallas_kernels.arrays import INT_MIN, ordered_bits, round_up
 from gatework.pallas_kernels.varying import varying_like
@@ -152,7 +152,7 @@ def _padded_size(_: _Settings, logits: Array, *rest: Array | None) -> int:
 _IMPLEMENTATIONS: Implementations[
     _Settings, Array, Array | None, Array | None, tuple[Array, Array]
 ] = [
-    Kernel(HOPPER, _on("gpu"), _limit, largest=_padded_size),
+    Kernel(AMPERE, _on("gpu"), _limit, largest=_padded_size),
     # Each token has a lane of a block of fixed size, and no sum crosses lanes.
     Kernel(TPU, _on("tpu"), _limit, invariant=True),
     Plain(_xla),

@@ -26,9 +26,9 @@ class Tiles(NamedTuple):
         return rows.at[self.slots].get(mode="clip").astype(wide(rows.dtype))
 
 
-def worth_sorting(chosen: Chosen, count: int) -> bool:
+def worth_sorting(pairs: int, k: int, count: int) -> bool:
     """On a GPU: whether enough pairs share an expert to pay for the kernels that sort them."""
-    return len(chosen) > 1 and chosen.size > count // 4
+    return pairs > max(k, count // 4)
 
 
 def for_kernel(backend: str, chosen: Chosen, dtype: DTypeLike, *weights: Weight) -> Tiles:

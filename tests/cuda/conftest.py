@@ -8,27 +8,38 @@ from gatework.generation import bursts
 from gatework.ops import backends
 
 # What XLA would ask the card.
-H100 = """
+CARD = """
 platform_name: "CUDA"
 gpu_device_info {
-  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  cuda_compute_capability { CAPABILITY }
   runtime_version: "13.0.0" driver_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
   core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: SHARED
   shared_memory_per_core: 233472 l2_cache_size: 52428800
   device_memory_size: 84942979072 memory_bandwidth: 3352320000000
 }
 """
 
 
-@functools.cache
+SHARED_KIB = {"8.0": 163, "8.6": 99, "8.9": 99, "9.0": 227, "10.0": 227, "12.0": 99}
+
+
 def h100():
+    return card("9.0")
+
+
+@functools.cache
+def card(capability):
     """A device that programs can be compiled for, and not run on."""
     jax.devices()  # loads the plugin
-    topology = topologies.get_topology_desc("", "cuda", target_config=H100, topology="1x1x1")
+    major, minor = map(int, capability.split("."))
+    features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
+    config = CARD.replace("CAPABILITY", f"major: {major} minor: {minor} {features}")
+    config = config.replace("SHARED", str(1024 * SHARED_KIB[capability]))
+    topology = topologies.get_topology_desc("", "cuda", target_config=config, topology="1x1x1")
     return jax.sharding.SingleDeviceSharding(topology.devices[0])
 
 

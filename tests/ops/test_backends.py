@@ -135,7 +135,7 @@ def test_explain_lists_each_call_with_its_reason():
 
     calls = explain(program, spec(4, 8), 2)
     assert [call.op for call in calls] == ["route"] * 4
-    auto, reason = ("gpu", "Hopper") if ON_HOPPER else ("tpu", "TPU") if ON_TPU else ("xla", "CPU")
+    auto, reason = ("gpu", "GPU") if ON_HOPPER else ("tpu", "TPU") if ON_TPU else ("xla", "CPU")
     assert [call.backend for call in calls] == ["xla", "xla", "gpu", auto]
     assert reason in calls[3].reason
     assert "2      route  xla      requested" in repr(calls)

@@ -1,1 +1,1 @@
-"""Mosaic GPU kernels for Hopper."""
+"""Mosaic GPU kernels for NVIDIA GPUs. Those that use TMA, `wgmma` or clusters need a Hopper."""
