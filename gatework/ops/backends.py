@@ -74,14 +74,13 @@ def kernels(backend: str, name: str) -> ModuleType:
     return importlib.import_module(f"gatework.pallas_kernels.{backend}.{name}")
 
 
-def check_runnable(op: str, devices: Devices, arguments: object) -> None:
+def check_runnable(op: str, backend: Backend, arguments: object, gpus: Devices = HOPPER) -> None:
     """Refuses to run a named kernel where it cannot run. Lowering one needs no device."""
-    backend = devices.backend
     if backend not in _INTERPRETERS or checks.is_traced(arguments):
         return
     module = importlib.import_module(_INTERPRETERS[backend])
     parameters = module.InterpretParams if backend == "tpu" else module.InterpretGPUParams
-    absent = devices.why_absent()
+    absent = (TPU if backend == "tpu" else gpus).why_absent()
     if absent and not isinstance(internals.interpreter_parameters(), parameters):
         raise ValueError(
             f"{op} cannot use backend={backend!r}: {absent}. Use 'auto' or 'xla', or run it "

@@ -148,7 +148,7 @@ def dispatch[Settings: Hashable, *Arrays, Result](
             raise ValueError(f"{op} cannot use backend={backend!r}: {reason}. Use 'auto' or 'xla'.")
         here = [each for each in able if not each.devices.why_absent()]
         chosen = min(here or able, key=lambda each: bool(each.drawback(settings, *arrays)))
-        check_runnable(op, chosen.devices, arrays)
+        check_runnable(op, backend, arrays, chosen.devices)
         return _labelled(Choice(op, chosen.name, "requested"), chosen.run, settings)(*arrays)
 
     *kernels, plain = implementations
