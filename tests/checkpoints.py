@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import string
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from safetensors.numpy import load_file, save_file
 
 import gatework as gw
 from gatework.layers.weights import named_weights, parts_of
+from gatework.transforms.schemes import matrices
 
 FIXTURES = Path(__file__).parent / "fixtures"
 NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/expected.npz"))
@@ -113,6 +115,12 @@ def formats_of(model):
         ]
         for path, weight in named_weights(model)
     }
+
+
+def projections(model):
+    """The paths of the matrices that are no embeddings, routers or experts."""
+    others = re.compile(r"embed|router|shared_gate|experts\.")
+    return [path for path, _ in matrices(model) if not others.search(path)]
 
 
 def small_tokenizer():

@@ -2,8 +2,8 @@
 
     python -m tests.real_tools PEER_PYTHON LLAMA_CPP_BIN [PATTERN]
 
-PEER_PYTHON has PyTorch, transformers, accelerate and mlx-lm. PATTERN chooses among the checks by
-name, such as "lfm2.*mlx" or "smollm2". It prints a line for each, and fails if any is off.
+PEER_PYTHON has PyTorch, transformers, accelerate, compressed-tensors and mlx-lm. PATTERN chooses
+checks by name, such as "lfm2.*mlx" or "smollm2". It prints a line for each.
 
 Small random models must give our logits. SmolLM2 must give our tokens and perplexity in llama.cpp.
 """
@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-HERE = Path(__file__).parent
+TEXTS = Path(__file__).parents[1] / "notebooks" / "text"
 PROMPT = "We were here and it is 12345 by the clock\nThe quick brown fox jumps over 9 lazy dogs"
 CHAT = [{"role": "user", "content": "Name three planets"}]
 # The most that a logit may be off, over the spread of the logits. llama.cpp rounds the inputs of a
@@ -34,13 +34,14 @@ REFUSED = {
     **dict.fromkeys(("gemma3 to gguf", "gemma3_multimodal to gguf", "lfm2_moe to gguf"), "scale"),
     **{f"{n} to {f}": "window" for n in ("mistral", "qwen2", "qwen3") for f in ("mlx", "gguf")},
     "qwen3_moe to mlx": "window",
+    **dict.fromkeys(("llama.gguf to safetensors", "llama.gguf to mlx"), "scaling"),
     "qwen3_moe to gguf": "ffn.down",
 }
 ALL = "safetensors", "mlx", "gguf"
-PACKED = {"affine4": ("mlx",), "q4_0": ("mlx", "gguf")}
+PACKED = {"q4_0": ("mlx", "gguf")}
 OTHER_PACKED = {
-    **dict.fromkeys(("affine2", "affine3", "affine5", "affine6", "affine8", "mxfp4"), ("mlx",)),
-    **dict.fromkeys(("q4_1", "q5_0", "q5_1", "q8_0", "q4_k", "q5_k"), ("mlx", "gguf")),
+    **dict.fromkeys((f"affine{bits}" for bits in (2, 3, 4, 5, 6, 8)), ("mlx",)),
+    **dict.fromkeys(("q4_1", "q5_0", "q5_1", "q8_0", "q4_k", "q5_k", "mxfp4"), ("mlx", "gguf")),
     "q6_k": ("gguf",),
 }
 # Entries that no preset or fixture has, and that llama.cpp runs or that `save` warns of.
@@ -57,12 +58,16 @@ VARIANTS = {
 def small_models():
     """Each check's name and formats, and how to get its model and tokenizer."""
     import gatework as gw
-    from tests.checkpoints import CONVERTED, FIXTURES, letters_tokenizer
+    from tests.checkpoints import CONVERTED, FIXTURES, letters_tokenizer, projections
     from tests.models.conftest import drawn
 
     def random(entries, packed=None, dtype="float32"):
         model = drawn(entries, dtype)
         return gw.quantize(model, packed) if packed else model, letters_tokenizer()
+
+    def partly(entries, packed):
+        model = drawn(entries)
+        return gw.quantize(model, dict.fromkeys(projections(model), packed)), letters_tokenizer()
 
     def fixture(folder):
         return gw.load(folder)[0], letters_tokenizer()
@@ -72,11 +77,14 @@ def small_models():
         yield name, ALL, partial(random, entries)
         for packed, formats in PACKED.items():
             yield f"{name} in {packed}", formats, partial(random, entries, packed)
+        yield f"{name} partly in q8_0", ["safetensors"], partial(partly, entries, "q8_0")
     for name, entries in VARIANTS.items():
         yield f"{name} varied", ["gguf"], partial(random, presets[name] | entries)
     wide = presets["tiny-llama"] | {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
     for packed, formats in OTHER_PACKED.items():
         yield f"llama in {packed}", formats, partial(random, wide, packed)
+    for packed in "fp8", "q4_0", "q5_0", "q6_k":
+        yield f"llama partly in {packed}", ["safetensors"], partial(partly, wide, packed)
     for file in sorted(FIXTURES.rglob("expected.npz")):  # with every option that a family has
         if file.parent.name != "granite":  # which an example registers
             yield file.parent.name, ALL, partial(fixture, file.parent)
@@ -121,6 +129,40 @@ def check_small(scratch, chosen):
             logits, reference = np.array(theirs["logits"]), np.array(ours["logits"])
             error = np.abs(logits - reference[-len(logits) :]).max() / reference.std()
             yield check, error < tolerance and check not in REFUSED, f"{error:.1e}"
+
+
+def check_smollm2(scratch, chosen):
+    import gatework as gw
+
+    for name, format, calibrated in ("q8_0", "q8_0", False), ("calibrated q4_1", "q4_1", True):
+        if chosen(check := f"smollm2 in {name} to gguf"):
+            model, tokenizer = gw.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+            rows = [tokenizer.encode((TEXTS / "calibration.txt").read_text("utf-8"))]
+            model = gw.quantize(model, format, calibration=rows if calibrated else None)
+            yield from against_llama_cpp(check, scratch / f"{format}.gguf", model, tokenizer)
+
+
+def against_llama_cpp(check, file, model, tokenizer):
+    import gatework as gw
+
+    gw.save(file, model, tokenizer, format="gguf")
+    model, text = gw.replace(model, dtype="float32"), TEXTS / "held_out.txt"
+    tokens = tokenizer.encode(text.read_text("utf-8"))
+    theirs = json.loads(llama_cpp("llama-tokenize", "-m", file, "-f", text, "--ids").stdout)
+    yield f"{check}, tokens", theirs == tokens, f"{len(theirs)} of {len(tokens)}"
+
+    # It scores the second half of each chunk.
+    chunks = np.reshape(tokens[: 4 * 512], (4, 1, 512))
+    ours = np.exp(-np.mean([gw.log_probs(model, chunk)[:, 256:] for chunk in chunks]))
+    run = llama_cpp("llama-perplexity", "-m", file, "-f", text, "-c", 512, "--chunks", 4, "-t", 1)
+    theirs = float(re.search(r"PPL = (\S+)", run.stdout + run.stderr)[1])
+    yield f"{check}, perplexity", abs(theirs / ours - 1) < 0.01, f"{theirs:.3f}, ours {ours:.3f}"
+
+    ours = gw.generate(model, tokenizer, CHAT, max_new_tokens=24, temperature=0)
+    options = "--jinja", "--single-turn", "--no-display-prompt", "--temp", 0, "-n", 24, "-t", 1
+    run = llama_cpp("llama-completion", "-m", file, "-p", CHAT[0]["content"], "-c", 256, *options)
+    theirs = run.stdout.replace("[end of text]", "").strip()
+    yield f"{check}, greedy answer", theirs == ours.strip(), f"{theirs!r}, ours {ours!r}"
 
 
 def result(path):
@@ -178,7 +220,7 @@ def from_llama_cpp(path):
 def main():
     chosen, failed = re.compile("".join(sys.argv[3:])).search, False
     with tempfile.TemporaryDirectory() as scratch:
-        for checks in (check_small,):
+        for checks in check_small, check_smollm2:
             for name, passed, detail in checks(Path(scratch), chosen):
                 print("ok    " if passed else "FAILED", f"{name}: {detail}", flush=True)
                 failed |= not passed

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import DTypeLike
 
 from gatework.checkpoints.checkpoint import Packed
 from gatework.checkpoints.slabs import Slabs
@@ -29,10 +30,13 @@ def packed(weight: Quantized) -> Packed:
 def repacked(weight: Quantized, choices: Iterable[Choice]) -> Packed | None:
     """In the first of these formats of integer codes that gives every value again."""
     source = weight.packed_format
-    if source.zero_code is None:
+    if not source.integers:
         return None
+    first_scales = np.asarray(weight[:1].factors()[0])
     for scheme, dtype in choices:
         if scheme.packed_format.bits < source.bits or weight.group_size % scheme.group_size:
+            continue
+        if not holds(dtype, first_scales):  # which spares compiling what cannot succeed
             continue
         try:
             convert = functools.partial(_exactly, scheme, dtype)
@@ -40,6 +44,11 @@ def repacked(weight: Quantized, choices: Iterable[Choice]) -> Packed | None:
         except _Inexact:
             continue
     return None
+
+
+def holds(dtype: DTypeLike, values: np.ndarray) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(values.astype(dtype), values)
 
 
 def _exactly(scheme: Scheme, dtype: np.dtype, weight: Quantized) -> Packed:

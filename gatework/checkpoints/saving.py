@@ -39,7 +39,7 @@ def save(
             "mlx" for mlx-lm and "gguf" for llama.cpp: these refuse a model that they would change.
             "peft" holds the model's adapters alone, for PEFT and for `load`'s `adapter=`.
         dequantize: a packed weight that the format cannot hold exactly is written in the model's
-            dtype. Otherwise it is refused.
+            dtype. Otherwise it is refused. For "safetensors" it unpacks every weight.
     """
     if not isinstance(model, Decoder):
         raise TypeError(f"save: model is a {type(model).__name__}; call save(path, model).")

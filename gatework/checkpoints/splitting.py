@@ -25,16 +25,16 @@ class Target(NamedTuple):
     Attributes:
         format: as `save` names it.
         tensors, layers: as `matching.match` takes them.
-        pack: given a tensor's name and weight, a pytree of arrays that the files can hold and that
-            has exactly its values; or None.
-        holds: for an error, a format that `quantize` makes and these files hold.
+        pack: given a weight's path, and a tensor's name and part of it: a pytree of arrays that the
+            files can hold and that has exactly its values, or None.
+        holds: for an error, what `quantize` makes and these files hold.
     """
 
     format: str
     tensors: Tensors
     layers: str
-    pack: Callable[[str, Quantized], Any]
-    holds: str | None
+    pack: Callable[[str, str, Quantized], Any]
+    holds: str
 
 
 class Output(NamedTuple):
@@ -56,7 +56,7 @@ def outputs(model: Decoder, blank: Decoder, target: Target, dequantize: bool) ->
             sources = [parts[index] for index, _ in _places(parts, piece)]
             cut = functools.partial(host.cut, path, piece)
             packed = next((part for part in sources if isinstance(part, Quantized)), None)
-            read = functools.partial(_packed, target, piece.name, cut)
+            read = functools.partial(_packed, target, path, piece.name, cut)
             like = packed and jax.tree.map(_shape_of, read())
             if like is None:
                 if packed:
@@ -110,9 +110,9 @@ def _places(parts: tuple[Any, ...], piece: Piece) -> Iterator[tuple[int, Any]]:
         start += part.shape[-2]
 
 
-def _packed(target: Target, name: str, cut: Callable[[], list[Any]]) -> Any:
+def _packed(target: Target, path: str, name: str, cut: Callable[[], list[Any]]) -> Any:
     weight, *others = cut()
-    return None if others else target.pack(name, weight)
+    return None if others else target.pack(path, name, weight)
 
 
 def _dense(cut: Callable[[], list[Any]], like: jax.ShapeDtypeStruct) -> np.ndarray:
@@ -132,9 +132,8 @@ def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
 def _refusal(target: Target, unheld: dict[str, str], dtype: np.dtype) -> ValueError:
     named = [f"{path} ({format})" for path, format in unheld.items()]
     more = f" and {len(named) - _SHOWN} more" if len(named) > _SHOWN else ""
-    other = f", or quantize the original model to {target.holds}" if target.holds else ""
     return ValueError(
         f"save: format={target.format!r} has no packed form with exactly the values of "
-        f"{', '.join(named[:_SHOWN])}{more}. Pass dequantize=True (--dequantize) to write those "
-        f"weights in {dtype}, which is larger{other}."
+        f"{', '.join(named[:_SHOWN])}{more}. Pass dequantize=True (--dequantize) to write them in "
+        f"{dtype}, which is larger, or quantize the original model to {target.holds}."
     )

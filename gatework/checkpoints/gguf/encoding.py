@@ -49,7 +49,7 @@ def _file_type(outputs: list[Output]) -> dict[str, int]:
     for output in outputs:
         counts[_type_of(output)] += math.prod(output.shape)
     [(usual, _)] = counts.most_common(1)
-    names = f"ALL_{usual}", f"MOSTLY_{usual}", f"MOSTLY_{usual}_M"
+    names = f"ALL_{usual}", f"MOSTLY_{usual}", f"MOSTLY_{usual}_M", f"MOSTLY_{usual}_MOE"
     known = gguf.LlamaFileType.__members__
     return {
         "general.file_type": next(int(known[name]) for name in names if name in known),

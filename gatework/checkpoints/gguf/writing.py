@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, UInt8
 
 from gatework import atomic
 from gatework.checkpoints import portable, repacking, splitting
@@ -17,8 +19,9 @@ from gatework.checkpoints.files import warn
 from gatework.checkpoints.gguf import configs, encoding, settings, vocabulary
 from gatework.checkpoints.gguf.layouts import LAYERS
 from gatework.checkpoints.matching import Tensor
+from gatework.checkpoints.slabs import Slabs
 from gatework.checkpoints.splitting import Output
-from gatework.formats import Quantized
+from gatework.formats import Quantized, packing
 from gatework.formats.packed.ggml import GGML, InBlocks
 from gatework.formats.schemes import Scheme
 from gatework.layers import Decoder
@@ -111,12 +114,15 @@ class _Edits:
     def split(self, name: str, first: str, second: str, rows: int) -> None:
         pass
 
-    def pack(self, name: str, weight: Quantized) -> Packed | None:
+    def pack(self, path: str, name: str, weight: Quantized) -> Packed | None:
         """Columns that are reordered must be so in whole blocks."""
         runs = math.gcd(*(run for _, run in self.noted.get(name, [])))
         own = weight.packed_format
         if isinstance(own, InBlocks) and runs % own.block == 0:
             return repacking.packed(weight)
+        if own.name == "mxfp4" and runs % own.block == 0:
+            blocks = Slabs(weight.shape, weight.__getitem__).joined(_mxfp4_blocks)
+            return Packed((blocks,), Scheme(own.name, own.block))
         schemes = [Scheme(f.name, f.block) for f in _SMALLEST_FIRST if runs % f.block == 0]
         return repacking.repacked(weight, [(each, np.dtype("float16")) for each in schemes])
 
@@ -128,6 +134,14 @@ class _Edits:
             return stored
 
         return output._replace(read=read)
+
+
+@jax.jit
+def _mxfp4_blocks(weight: Quantized) -> UInt8[Array, "*batch bytes"]:
+    """The scale's byte, and then the codes as Q4_0 has them."""
+    codes = packing.in_runs(packing.unpack(weight.codes, 4), weight.group_size)
+    parts = weight.scales.view(np.uint8)[..., None], packing.to_planes(codes, 4, 16, np.uint8)
+    return packing.joined_runs(jnp.concatenate(parts, axis=-1))
 
 
 def _inverse(change: _Change, run: int, shape: tuple[int, ...]) -> _Change:

@@ -1,8 +1,7 @@
-"""The packed weights that mlx-lm and transformers can hold, and how their files name them."""
+"""The packed weights that mlx-lm can hold."""
 
 import collections
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -14,11 +13,16 @@ from gatework.formats.packed.affine import AFFINE
 from gatework.formats.schemes import Scheme
 from gatework.models.gguf import Entries
 
-_MLX_MODES = {format.name: "affine" for format in AFFINE.values()} | {"mxfp4": "mxfp4"}
+_MLX_MODES = {format.name: "affine" for format in AFFINE.values()}
+_MLX_MODES |= {"mxfp4": "mxfp4", "nvfp4": "nvfp4"}
 
 
-def for_mlx(dtype: np.dtype) -> Callable[[str, Quantized], Packed | None]:
-    def pack(name: str, weight: Quantized) -> Packed | None:
+def for_mlx(dtype: np.dtype) -> Callable[[str, str, Quantized], Packed | None]:
+    def pack(path: str, name: str, weight: Quantized) -> Packed | None:
+        if weight.format == "nvfp4":  # MLX has no unit for the whole weight
+            stored = repacking.packed(weight)
+            *arrays, units = stored.arrays
+            return Packed(tuple(arrays), stored.scheme) if (units == 1).all() else None
         if weight.format in _MLX_MODES:
             return repacking.packed(weight)
         # mlx-lm computes in the dtype of the scales, so the model's own comes first.
@@ -46,11 +50,3 @@ def mlx_entries(outputs: list[Output]) -> Entries:
     [(usual, _)] = collections.Counter(schemes.values()).most_common(1)
     others = {module: settings(scheme) for module, scheme in schemes.items() if scheme != usual}
     return dict.fromkeys(("quantization", "quantization_config"), settings(usual) | others)
-
-
-def named(name: str, stored: Any) -> dict[str, Any]:
-    """The arrays that hold a tensor."""
-    if not isinstance(stored, Packed):
-        return {name: stored}
-    module = name.removesuffix(".weight")
-    return dict(zip((name, f"{module}.scales", f"{module}.biases"), stored.arrays, strict=False))

@@ -9,7 +9,8 @@ import jax
 
 from gatework.atomic import Location
 from gatework.checkpoints import folders, portable, splitting, tokenizer
-from gatework.checkpoints.safetensors import configs, container, packings, settings
+from gatework.checkpoints.checkpoint import Packed
+from gatework.checkpoints.safetensors import compressed, configs, container, packings, settings
 from gatework.checkpoints.safetensors.shards import INDEX, SINGLE
 from gatework.checkpoints.splitting import Output
 from gatework.formats.sizes import bytes_of
@@ -32,9 +33,12 @@ def for_transformers(path: Location, model: Decoder, tokenizer: Any, dequantize:
     blank = portable.blank_of(model, "safetensors")
     entries = configs.for_transformers(blank, model.dtype)
     table = resolve(blank.config)[0].tensors
-    target = splitting.Target("safetensors", table, "layers", lambda name, weight: None, None)
+    # Packed weights need another package there, so whoever accepts dense ones gets no others.
+    pack = (lambda *_: None) if dequantize else compressed.packer(blank, model.dtype)
+    holds = "fp8, q8_0 or q4_0, leaving out its embeddings, routers and experts"
+    target = splitting.Target("safetensors", table, "layers", pack, holds)
     outputs = _named(splitting.outputs(model, blank, target, dequantize), "")
-    _write(path, entries, outputs, "pt", model, tokenizer)
+    _write(path, entries | compressed.entries(outputs), outputs, "pt", model, tokenizer)
 
 
 def for_mlx(path: Location, model: Decoder, tokenizer: Any, dequantize: bool) -> None:
@@ -80,7 +84,7 @@ def _write(
             arrays = (
                 array
                 for output in splitting.with_progress(shard)
-                for array in packings.named(output.name, output.read()).values()
+                for array in _arrays(output.name, output.read()).values()
             )
             container.write(draft / name, _shapes(shard), arrays, {"format": writer})
 
@@ -98,7 +102,17 @@ def _shards(outputs: list[Output]) -> Iterator[list[Output]]:
 
 
 def _shapes(shard: list[Output]) -> dict[str, jax.ShapeDtypeStruct]:
-    return {k: v for output in shard for k, v in packings.named(output.name, output.like).items()}
+    return {k: v for output in shard for k, v in _arrays(output.name, output.like).items()}
+
+
+def _arrays(name: str, stored: Any) -> dict[str, Any]:
+    """Those that hold a tensor, by name."""
+    if isinstance(stored, compressed.Compressed):
+        return {name + ending: stored.arrays[ending] for ending in sorted(stored.arrays)}
+    if not isinstance(stored, Packed):
+        return {name: stored}
+    module = name.removesuffix(".weight")
+    return dict(zip((name, f"{module}.scales", f"{module}.biases"), stored.arrays, strict=False))
 
 
 def _json(entries: Entries) -> bytes:
