@@ -131,9 +131,9 @@ def small_tokenizer():
     return _byte_level(sorted(pre_tokenizers.ByteLevel.alphabet())[:-6], merges)
 
 
-def letters_tokenizer():
+def letters_tokenizer(letters=string.ascii_letters + string.digits):
     """Letters, digits and white space: the 67 tokens that the smallest models have room for."""
-    return _byte_level([*string.ascii_letters, *string.digits, "Ġ", "Ċ"], [("h", "e")])
+    return _byte_level([*letters, "Ġ", "Ċ"], [("h", "e")])
 
 
 def _byte_level(alphabet, merges):

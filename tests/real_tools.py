@@ -10,6 +10,7 @@ Small random models must give our logits. SmolLM2 must give our tokens and perpl
 
 import json
 import re
+import string
 import subprocess
 import sys
 import tempfile
@@ -72,6 +73,14 @@ def small_models():
     def fixture(folder):
         return gw.load(folder)[0], letters_tokenizer()
 
+    def converted(folder):
+        model, tokenizer = gw.load(folder, dtype="float32")
+        # This one splits as GPT-2 does, and AutoTokenizer splits any Qwen3.5's text as Qwen does.
+        return model, letters_tokenizer() if folder.name == "qwen3_5_moe" else tokenizer
+
+    def published(folder):
+        return gw.load(folder, dtype="float32")[0], letters_tokenizer(string.ascii_lowercase)
+
     presets = {name: each for name, each in gw.models.PRESETS.items() if name.startswith("tiny-")}
     for name, entries in presets.items():
         yield name, ALL, partial(random, entries)
@@ -89,7 +98,9 @@ def small_models():
         if file.parent.name != "granite":  # which an example registers
             yield file.parent.name, ALL, partial(fixture, file.parent)
     for folder in sorted(CONVERTED.iterdir()):  # with every kind of tokenizer
-        yield f"{folder.name}.gguf", ALL, partial(gw.load, folder, dtype="float32")
+        yield f"{folder.name}.gguf", ALL, partial(converted, folder)
+    for folder in sorted((FIXTURES / "published").iterdir()):
+        yield f"published {folder.name}", ALL, partial(published, folder)
 
 
 def check_small(scratch, chosen):

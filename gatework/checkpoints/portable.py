@@ -1,12 +1,13 @@
 """Whether another tool's files can say all that a model is."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from gatework.atomic import Location
 from gatework.checkpoints.matching import FLOATS
 from gatework.checkpoints.native import structure
 from gatework.checkpoints.native.reading import faults_of
@@ -16,6 +17,8 @@ from gatework.layers.rotary import Rotary
 from gatework.layers.weights import named_modules, named_weights, parts_of
 from gatework.models.registry import resolve
 from gatework.transforms import lora
+
+type Write = Callable[[Location], None]  # of a model that has passed every check
 
 _ROUNDING = 1e-6  # a header holds its numbers in float32
 

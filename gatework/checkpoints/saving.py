@@ -16,7 +16,7 @@ from gatework.ops import checks
 _OTHER_TOOLS = {
     "safetensors": safetensors.for_transformers,
     "mlx": safetensors.for_mlx,
-    "gguf": gguf.write,
+    "gguf": gguf.for_llama_cpp,
 }
 FORMATS = "gatework", *_OTHER_TOOLS, "peft"
 
@@ -53,7 +53,13 @@ def save(
     elif format == "peft":
         peft.write(path, model, tokenizer)
     else:
-        _OTHER_TOOLS[format](path, model, tokenizer, dequantize)
+        _OTHER_TOOLS[format](model, tokenizer, dequantize)(path)
+
+
+def check_holds(model: Decoder, tokenizer: Any, format: str, dequantize: bool) -> None:
+    """Raises as `save` would if the format would change the model, and writes nothing."""
+    if format in _OTHER_TOOLS:
+        _OTHER_TOOLS[format](model, tokenizer, dequantize)
 
 
 def check_destination(path: Location, format: str) -> None:

@@ -10,7 +10,9 @@ import typer
 Model = Annotated[str, typer.Argument(help="A Hugging Face Hub id, a folder or a GGUF file.")]
 Revision = Annotated[str | None, typer.Option(help="A Hub branch, tag or commit.")]
 Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.")]
-Quantize = Annotated[str | None, typer.Option(help="q8_0, or affine2, 3, 4, 5, 6 or 8.")]
+Quantize = Annotated[
+    str | None, typer.Option(help="A packed format, such as affine4, q8_0, q4_k or fp8.")
+]
 File = Annotated[
     Path | None, typer.Option("--file", "-f", help="A UTF-8 file with the text; - for stdin.")
 ]

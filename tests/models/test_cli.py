@@ -216,6 +216,62 @@ def test_control_characters_reach_a_pipe_and_no_terminal(folder, script, monkeyp
     assert "chat_template.jinja does not take this chat" in result.stderr
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("source", ["file", "self"])
+def test_convert_calibrates_for_another_tool(folder, tmp_path_factory, source):
+    text = tmp_path_factory.mktemp("saved") / "text.txt"
+    text.write_text(TEXT * 3, "utf-8")
+    options = "--quantize", "q4_1", "--method", "gptq", "--calibration-tokens", 40, "--calibration"
+    result = run(
+        "convert",
+        folder,
+        text.parent / "mlx",
+        "--format",
+        "mlx",
+        *options,
+        text if source == "file" else source,
+    )
+    assert result.exit_code == 0 and "Calibrating on 40 tokens" in result.stderr
+    model, tokenizer = gw.load(folder)
+    given = {"calibration": [tokenizer.encode(TEXT * 3)[:40]]}
+    given = given if source == "file" else {"calibration": "self", "calibration_tokens": 40}
+    saved, wanted, nearest = (
+        each.layers[0].ffn.down.weight.get_value().dequantize()
+        for each in (
+            gw.load(text.parent / "mlx")[0],
+            gw.quantize(model, "q4_1", **given),
+            gw.quantize(model, "q4_1"),
+        )
+    )
+    assert np.array_equal(saved, wanted) and not np.array_equal(saved, nearest)
+
+
+@pytest.mark.exhaustive
+def test_convert_refuses_a_format_before_calibrating(folder):
+    options = "--format gguf --quantize affine4 --calibration self"
+    result = run("convert", folder, folder / "model.gguf", *options.split())
+    assert result.exit_code == 1 and "--dequantize" in result.stderr
+    assert "Calibrating" not in result.stderr and not (folder / "model.gguf").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--format onnx", "format='onnx'"),
+        ("--calibration self", "needs --quantize"),
+        ("--quantize q4_0 --method gptq", "needs --calibration"),
+        ("--quantize q4_0 --calibration-tokens 9", "needs --calibration"),
+        ("--quantize q4_0 --calibration self --method nearest", "uses no --calibration"),
+        ("--quantize q4_0 --calibration self --method awq", "method='awq'"),
+        ("--quantize q4 --calibration self", "'q4'"),
+        ("--quantize q4_0 --calibration absent.txt", "absent.txt"),
+    ],
+)
+def test_convert_checks_its_options_before_loading(tmp_path, options, message):
+    result = run("convert", "never-loaded", tmp_path, *options.split())
+    assert result.exit_code == 1 and message in result.stderr
+
+
 def test_convert_refuses_a_strangers_folder_before_loading(folder):
     result = run("convert", "never-loaded", folder)
     assert result.exit_code == 1 and "is not a gatework checkpoint" in result.stderr

@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 from flax import nnx
+from safetensors import deserialize
 from safetensors.numpy import load_file
 
 import gatework as gw
@@ -16,6 +17,7 @@ from gatework.layers.weights import named_weights, parts_of
 from tests.checkpoints import (
     CONVERTED,
     CONVERTED_NAMES,
+    FIXTURES,
     NAMES,
     assert_same_bits,
     formats_of,
@@ -27,12 +29,17 @@ from tests.checkpoints import (
 from tests.models.conftest import configured, drawn, tiny
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::UserWarning", "ignore:.*(ssm_out|linear_value_head_dim)"
+    "error::UserWarning", "ignore:.*(ssm_out|linear_value_head_dim|its maker also rounds)"
 )
 
 FORMATS = "safetensors", "mlx", "gguf"
 TEXT_ONLY = [name for name in NAMES if "multimodal" not in name]
 TEXT_ONLY += [f"variants/{name}" for name in ("gemma3", "mistral", "qwen2", "qwen3_moe")]
+PUBLISHED = FIXTURES / "published"
+AS_PUBLISHED = {
+    **dict.fromkeys(("compressed4", "compressed8", "compressed_fp8_tiles"), "safetensors"),
+    **dict.fromkeys(("mxfp4", "nvfp4"), "mlx"),
+}
 
 
 def small(family="llama", **entries):
@@ -66,6 +73,56 @@ def test_tensors_are_those_that_transformers_wrote(tmp_path, name):
         ours, theirs = ({k: x[k] for k in x if ".experts." not in k} for x in (ours, theirs))
     np.testing.assert_equal(ours, theirs)
     assert_same_bits(gw.load(tmp_path)[0].layers, model_of(name).layers)
+
+
+@pytest.mark.parametrize("name", quick_for(AS_PUBLISHED, "compressed4"))
+def test_packed_tensors_are_those_that_their_maker_wrote(tmp_path, name):
+    def stored(folder):
+        found = deserialize((folder / "model.safetensors").read_bytes())
+        return {key: (x["dtype"], x["shape"], bytes(x["data"])) for key, x in found}
+
+    gw.save(tmp_path, gw.load(PUBLISHED / name)[0], format=AS_PUBLISHED[name])
+    assert stored(tmp_path) == stored(PUBLISHED / name)
+    assert_same_bits(gw.load(tmp_path)[0].layers, gw.load(PUBLISHED / name)[0].layers)
+
+
+@pytest.mark.parametrize(
+    ("source", "format", "kept_as"),
+    [
+        ("q4_0", "mlx", "affine4"),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [
+                ("q4_0", "safetensors", "affine4"),
+                ("fp8", "safetensors", "fp8"),
+                ("gptq3", "safetensors", "affine4"),
+                ("awq", "safetensors", "affine4"),
+                ("awq", "mlx", "affine4"),
+                ("gptq4_experts", "mlx", "affine4"),
+                ("compressed8", "gguf", "q8_0"),
+            ]
+        ),
+    ],
+)
+def test_a_weight_moves_to_a_format_that_has_its_values(tmp_path, source, format, kept_as):
+    if (PUBLISHED / source).exists():
+        model = gw.load(PUBLISHED / source, dtype="float32")[0]
+    else:
+        model = gw.quantize(small(), {"*.down.weight": source})
+    gw.save(tmp_path / "model.gguf", model, format=format)
+    again = gw.load(tmp_path / "model.gguf", dtype="float32")[0]
+    assert {each for parts in formats_of(again).values() for each in parts} == {kept_as, "float32"}
+    np.testing.assert_equal(values_of(again), values_of(model))
+
+
+@pytest.mark.exhaustive
+def test_mxfp4_is_gguf_s_own(tmp_path):
+    model = gw.quantize(small(), {"*.down.weight": "mxfp4"})
+    gw.save(tmp_path / "model.gguf", model, format="gguf")
+    [stored] = (x for x in gguf.GGUFReader(tmp_path / "model.gguf").tensors if "down" in x.name)
+    assert stored.tensor_type.name == "MXFP4"
+    values = gguf.dequantize(stored.data, stored.tensor_type)
+    np.testing.assert_array_equal(values, values_of(model)["layers.0.ffn.down.weight"])
 
 
 @pytest.mark.parametrize("name", quick_for(CONVERTED_NAMES, "llama"))
@@ -154,10 +211,17 @@ def test_another_file_is_never_replaced(tmp_path, format):
     assert contents(tmp_path) == {"notes.txt": b"mine"}
 
 
-@pytest.mark.parametrize("format", quick_for(["safetensors", "gguf"], "safetensors"))
-def test_values_change_only_when_asked(tmp_path, format):
-    model, path = gw.quantize(small(), "affine4"), tmp_path / "model.gguf"
-    with pytest.raises(ValueError, match=r"embed.weight \(affine4\).*dequantize=True"):
+@pytest.mark.parametrize(
+    ("format", "packed"),
+    [
+        ("safetensors", "affine4"),
+        ("gguf", "affine4"),
+        pytest.param("mlx", "nvfp4", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_values_change_only_when_asked(tmp_path, format, packed):
+    model, path = gw.quantize(small(), {"*.down.weight": packed}), tmp_path / "model.gguf"
+    with pytest.raises(ValueError, match=rf"down.weight \({packed}\).*dequantize=True"):
         gw.save(path, model, format=format)
     assert not path.exists()
     gw.save(path, model, format=format, dequantize=True)

@@ -27,7 +27,7 @@ from gatework.formats.schemes import Scheme
 from gatework.layers import Decoder
 from gatework.layers.norm import RMSNorm
 from gatework.layers.weights import named_modules
-from gatework.models.gguf import Recoding
+from gatework.models.gguf import Entries, Recoding
 from gatework.transforms.schemes import matrices
 
 type _Change = Callable[[np.ndarray], np.ndarray]
@@ -35,7 +35,7 @@ type _Change = Callable[[np.ndarray], np.ndarray]
 _SMALLEST_FIRST = sorted(GGML, key=lambda format: format.block_bytes)
 
 
-def write(path: atomic.Location, model: Decoder, tokenizer: Any, dequantize: bool) -> None:
+def for_llama_cpp(model: Decoder, tokenizer: Any, dequantize: bool) -> portable.Write:
     blank = portable.blank_of(model, "gguf")
     architecture, form = configs.written_as(blank)
     metadata, divisors = configs.metadata_of(blank, architecture, form)
@@ -52,9 +52,13 @@ def write(path: atomic.Location, model: Decoder, tokenizer: Any, dequantize: boo
     portable.check_same(blank, configs.config_entries(metadata, tensors)[1], "gguf", "llama.cpp")
     if lacking := form.lacks(blank.config):
         options = ", ".join(f"{name}={blank.config[name]}" for name in lacking)
-        warn(f"save: llama.cpp has no {architecture} with {options}, so it will not open {path}.")
+        warn(f"save: llama.cpp has no {architecture} with {options}, so it will not open this.")
     metadata |= vocabulary.metadata_of(tokenizer, model, architecture)
     metadata |= settings.metadata_of(model.generation_config)
+    return lambda path: _write(path, metadata, outputs)
+
+
+def _write(path: atomic.Location, metadata: Entries, outputs: list[Output]) -> None:
     atomic.expanded(path).resolve().parent.mkdir(parents=True, exist_ok=True)
     with atomic.writing(path) as file:
         encoding.write(file, metadata, outputs)

@@ -29,7 +29,7 @@ FOLDER = folders.Kind(
 )
 
 
-def for_transformers(path: Location, model: Decoder, tokenizer: Any, dequantize: bool) -> None:
+def for_transformers(model: Decoder, tokenizer: Any, dequantize: bool) -> portable.Write:
     blank = portable.blank_of(model, "safetensors")
     entries = configs.for_transformers(blank, model.dtype)
     table = resolve(blank.config)[0].tensors
@@ -38,10 +38,11 @@ def for_transformers(path: Location, model: Decoder, tokenizer: Any, dequantize:
     holds = "fp8, q8_0 or q4_0, leaving out its embeddings, routers and experts"
     target = splitting.Target("safetensors", table, "layers", pack, holds)
     outputs = _named(splitting.outputs(model, blank, target, dequantize), "")
-    _write(path, entries | compressed.entries(outputs), outputs, "pt", model, tokenizer)
+    entries |= compressed.entries(outputs)
+    return lambda path: _write(path, entries, outputs, "pt", model, tokenizer)
 
 
-def for_mlx(path: Location, model: Decoder, tokenizer: Any, dequantize: bool) -> None:
+def for_mlx(model: Decoder, tokenizer: Any, dequantize: bool) -> portable.Write:
     blank = portable.blank_of(model, "mlx")
     family, config = resolve(blank.config)
     if family.mlx is None:
@@ -51,7 +52,8 @@ def for_mlx(path: Location, model: Decoder, tokenizer: Any, dequantize: bool) ->
         "mlx", family.tensors, "layers", packings.for_mlx(model.dtype), "affine4 or affine8"
     )
     outputs = _named(splitting.outputs(model, blank, target, dequantize), family.mlx.prefix)
-    _write(path, entries | packings.mlx_entries(outputs), outputs, "mlx", model, tokenizer)
+    entries |= packings.mlx_entries(outputs)
+    return lambda path: _write(path, entries, outputs, "mlx", model, tokenizer)
 
 
 def _named(outputs: list[Output], prefix: str) -> list[Output]:
