@@ -117,6 +117,16 @@ def formats_of(model):
     }
 
 
+def values_of(model):
+    """Each weight, unpacked and in one piece."""
+    values = {}
+    for path, weight in named_weights(model):
+        parts = parts_of(weight.get_value())
+        parts = [x.dequantize() if isinstance(x, gw.Quantized) else x for x in parts]
+        values[path] = np.concatenate(parts, axis=-2 if len(parts) > 1 else 0)
+    return values
+
+
 def projections(model):
     """The paths of the matrices that are no embeddings, routers or experts."""
     others = re.compile(r"embed|router|shared_gate|experts\.")

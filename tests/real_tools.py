@@ -1,9 +1,10 @@
-"""Checks that transformers, mlx-lm and llama.cpp open what `gw.save` writes, and agree with us.
+"""Checks that transformers, mlx-lm and llama.cpp open what we write, and that we open theirs.
 
-    python -m tests.real_tools PEER_PYTHON LLAMA_CPP_BIN [PATTERN]
+    python -m tests.real_tools PEER_PYTHON LLAMA_CPP_BIN [PATTERN [CALIBRATED]]
 
 PEER_PYTHON has PyTorch, transformers, accelerate, compressed-tensors and mlx-lm. PATTERN chooses
-checks by name, such as "lfm2.*mlx" or "smollm2". It prints a line for each.
+checks by name, such as "lfm2.*mlx" or "smollm2". It prints a line for each. CALIBRATED is a folder
+that keeps the calibrated SmolLM2 between runs.
 
 Small random models must give our logits. SmolLM2 must give our tokens and perplexity in llama.cpp.
 """
@@ -21,6 +22,7 @@ from pathlib import Path
 import numpy as np
 
 TEXTS = Path(__file__).parents[1] / "notebooks" / "text"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "We were here and it is 12345 by the clock\nThe quick brown fox jumps over 9 lazy dogs"
 CHAT = [{"role": "user", "content": "Name three planets"}]
 # The most that a logit may be off, over the spread of the logits. llama.cpp rounds the inputs of a
@@ -53,6 +55,13 @@ VARIANTS = {
     "tiny-qwen3-moe": {"attention_bias": True},
     "tiny-gemma3": {"attention_bias": True},
     "tiny-granitemoe": {"attention_bias": True, "rope_scaling": {"type": "yarn", "factor": 4}},
+}
+# Widths that hold the K formats' blocks.
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+WIDENED = {
+    "tiny-llama": {},
+    "tiny-qwen3-moe": {"moe_intermediate_size": 256},
+    "tiny-qwen3.5": {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
 }
 
 
@@ -129,34 +138,109 @@ def check_small(scratch, chosen):
             jobs[check] = path, format, expected if opens else None, tolerance
     for format in "safetensors", "mlx":
         if paths := [job[0] for job in jobs.values() if job[1] == format]:
-            subprocess.run([sys.argv[1], "-P", __file__, format, *paths], check=True)
+            ask_peer(format, *paths)
     for check, (path, format, ours, tolerance) in jobs.items():
-        theirs = from_llama_cpp(path) if format == "gguf" else json.loads(result(path).read_text())
-        if ours is None or "error" in theirs:
-            yield check, ours is None and "error" in theirs, theirs.get("error", "a false warning")
-        elif wrong := [key for key in theirs if key != "logits" and theirs[key] != ours[key]]:
-            yield check, False, f"{wrong} differ"
+        theirs = from_llama_cpp(path) if format == "gguf" else answer(path)
+        if ours is None:
+            yield check, "error" in theirs, theirs.get("error", "a false warning")
+        elif check in REFUSED:
+            yield check, False, "not refused"
         else:
-            logits, reference = np.array(theirs["logits"]), np.array(ours["logits"])
-            error = np.abs(logits - reference[-len(logits) :]).max() / reference.std()
-            yield check, error < tolerance and check not in REFUSED, f"{error:.1e}"
+            yield check, *compared(ours, theirs, tolerance)
+
+
+def compared(ours, theirs, tolerance):
+    if "error" in theirs:
+        return False, theirs["error"]
+    if wrong := [key for key in theirs if key != "logits" and theirs[key] != ours[key]]:
+        return False, f"{wrong} differ"
+    logits, reference = np.array(theirs["logits"]), np.array(ours["logits"])
+    error = np.abs(logits - reference[-len(logits) :]).max() / reference.std()
+    return error < tolerance, f"{error:.1e}"
 
 
 def check_smollm2(scratch, chosen):
     import gatework as gw
 
-    for name, format, calibrated in ("q8_0", "q8_0", False), ("calibrated q4_1", "q4_1", True):
-        if chosen(check := f"smollm2 in {name} to gguf"):
-            model, tokenizer = gw.load("HuggingFaceTB/SmolLM2-135M-Instruct")
-            rows = [tokenizer.encode((TEXTS / "calibration.txt").read_text("utf-8"))]
-            model = gw.quantize(model, format, calibration=rows if calibrated else None)
-            yield from against_llama_cpp(check, scratch / f"{format}.gguf", model, tokenizer)
+    def calibrated():
+        folder = Path(sys.argv[4]) if sys.argv[4:] else scratch / "calibrated"
+        if not folder.exists():
+            options = "--quantize", "q4_1", "--calibration", TEXTS / "calibration.txt"
+            command = sys.executable, "-m", "gatework", "convert", SMOLLM2, folder, *options
+            subprocess.run(command, check=True)
+        return gw.load(folder)
+
+    for name, make, formats in [
+        ("bfloat16", partial(gw.load, SMOLLM2), ["safetensors"]),
+        ("q8_0", partial(gw.load, SMOLLM2, quantize="q8_0"), ["gguf"]),
+        ("calibrated q4_1", calibrated, ["gguf", "mlx"]),
+    ]:
+        for format in formats:
+            if not chosen(check := f"smollm2 in {name} to {format}"):
+                continue
+            (model, tokenizer), path = make(), scratch / check.replace(" ", "_")
+            gw.save(path, model, tokenizer, format=format)
+            if format == "gguf":
+                yield from against_llama_cpp(check, path, model, tokenizer)
+            else:
+                ask_peer(format, path)
+                yield check, *compared(in_float32(model, tokenizer), answer(path), DENSE)
+
+
+def check_llama_quantize(scratch, chosen):
+    """Files in Q4_K_M. SmolLM2's width is no multiple of 256, so most of it gets other types."""
+    import jax
+
+    import gatework as gw
+    from tests.checkpoints import formats_of, letters_tokenizer, values_of
+    from tests.models.conftest import drawn
+
+    def random(name):
+        return drawn(gw.models.PRESETS[name] | WIDE | WIDENED[name]), letters_tokenizer()
+
+    for name in *WIDENED, "smollm2":
+        if not chosen(check := f"{name} from llama-quantize"):
+            continue
+        dense, file, unpacked, again = (scratch / f"{name}-{n}.gguf" for n in range(4))
+        gw.save(dense, *(random(name) if name in WIDENED else gw.load(SMOLLM2)), format="gguf")
+        llama_cpp("llama-quantize", dense, file, "Q4_K_M", 1).check_returncode()
+        llama_cpp("llama-quantize", "--allow-requantize", file, unpacked, "F32").check_returncode()
+        model, tokenizer = gw.load(file)
+        formats = sorted({each for parts in formats_of(model).values() for each in parts})
+        ratio = sum(array.nbytes for array in jax.tree.leaves(model)) / file.stat().st_size
+        yield f"{check}, size", ratio <= 1.25, f"{ratio:.3f} times the file's, in {formats}"
+
+        model = gw.load(file, dtype="float32")[0]
+        gw.save(again, model, tokenizer, format="gguf")
+        ours = values_of(model)
+        for what, other in ("llama.cpp's values", unpacked), ("saved again", again):
+            theirs = values_of(gw.load(other, dtype="float32")[0])
+            wrong = [path for path in ours if not np.array_equal(ours[path], theirs[path])]
+            yield f"{check}, {what}", not wrong, wrong or "equal"
+        if name in WIDENED:
+            ours = in_float32(model, tokenizer)
+            yield f"{check}, logits", *compared(ours, from_llama_cpp(file), ROUNDED)
+        else:
+            yield from against_llama_cpp(check, file, model, tokenizer)
+
+
+def check_mlx_lm_convert(scratch, chosen):
+    import gatework as gw
+
+    if chosen(check := "smollm2 from mlx_lm.convert"):
+        ask_peer("convert", path := scratch / "converted")
+        yield check, *compared(in_float32(*gw.load(path)), answer(path), DENSE)
+
+
+def in_float32(model, tokenizer):
+    import gatework as gw
+
+    return asked(tokenizer, lambda tokens: gw.replace(model, dtype="float32")([tokens]))
 
 
 def against_llama_cpp(check, file, model, tokenizer):
     import gatework as gw
 
-    gw.save(file, model, tokenizer, format="gguf")
     model, text = gw.replace(model, dtype="float32"), TEXTS / "held_out.txt"
     tokens = tokenizer.encode(text.read_text("utf-8"))
     theirs = json.loads(llama_cpp("llama-tokenize", "-m", file, "-f", text, "--ids").stdout)
@@ -174,6 +258,14 @@ def against_llama_cpp(check, file, model, tokenizer):
     run = llama_cpp("llama-completion", "-m", file, "-p", CHAT[0]["content"], "-c", 256, *options)
     theirs = run.stdout.replace("[end of text]", "").strip()
     yield f"{check}, greedy answer", theirs == ours.strip(), f"{theirs!r}, ours {ours!r}"
+
+
+def ask_peer(job, *paths):
+    subprocess.run([sys.argv[1], "-P", __file__, job, *paths], check=True)
+
+
+def answer(path):
+    return json.loads(result(path).read_text())
 
 
 def result(path):
@@ -204,6 +296,15 @@ def from_mlx_lm(path):
     return asked(tokenizer, lambda tokens: model(mx.array([tokens])))
 
 
+def by_mlx_lm_convert(path):
+    import huggingface_hub
+    import mlx_lm
+
+    source = huggingface_hub.snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors"])
+    mlx_lm.convert(source, path, quantize=True, q_bits=4)
+    return from_mlx_lm(path)
+
+
 def asked(tokenizer, logits_of):
     tokens, chat = tokenizer.encode(PROMPT), tokenizer.apply_chat_template(CHAT, tokenize=False)
     return {"tokens": tokens, "chat": chat, "logits": logits_of(tokens)[0].tolist()}
@@ -229,9 +330,9 @@ def from_llama_cpp(path):
 
 
 def main():
-    chosen, failed = re.compile("".join(sys.argv[3:])).search, False
+    chosen, failed = re.compile("".join(sys.argv[3:4])).search, False
     with tempfile.TemporaryDirectory() as scratch:
-        for checks in check_small, check_smollm2:
+        for checks in check_small, check_smollm2, check_llama_quantize, check_mlx_lm_convert:
             for name, passed, detail in checks(Path(scratch), chosen):
                 print("ok    " if passed else "FAILED", f"{name}: {detail}", flush=True)
                 failed |= not passed
@@ -248,7 +349,8 @@ def as_peer(read, paths):
 
 
 if __name__ == "__main__":
-    if read := {"safetensors": from_transformers, "mlx": from_mlx_lm}.get(sys.argv[1]):
+    peers = {"safetensors": from_transformers, "mlx": from_mlx_lm, "convert": by_mlx_lm_convert}
+    if read := peers.get(sys.argv[1]):
         as_peer(read, sys.argv[2:])
     else:
         main()

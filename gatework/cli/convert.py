@@ -40,6 +40,7 @@ def convert(
 ) -> None:
     """Saves a model, with its tokenizer, for gatework, transformers, mlx-lm or llama.cpp."""
     from gatework.checkpoints import saving  # here, so that --help needs no JAX
+    from gatework.checkpoints.safetensors.compressed import packable
     from gatework.layers.summary import headline
     from gatework.ops import checks
 
@@ -47,16 +48,23 @@ def convert(
     checks.one_of("convert", "format", format, _FORMATS)
     saving.check_destination(folder, format)
     _check_quantizing(quantize, calibration, method, calibration_tokens)
-    if quantize is None or calibration is None:
-        loaded, tokenizer = gw.load(model, dtype=dtype, quantize=quantize, revision=revision)
-    else:
-        text = None if calibration == "self" else text_of(None, Path(calibration).expanduser())
-        loaded, tokenizer = gw.load(model, dtype=dtype, revision=revision)
-        if format != "gatework":
-            with warnings.catch_warnings(action="ignore"):  # they come again below
-                saving.check_holds(gw.quantize(loaded, quantize), tokenizer, format, dequantize)
-        options = _calibration(text, tokenizer, calibration_tokens) | {"method": method}
-        loaded = gw.quantize(loaded, quantize, **options)
+    file = None if calibration in (None, "self") else Path(str(calibration)).expanduser()
+    text = file and text_of(None, file)
+    partly = format == "safetensors" and not dequantize
+    later = quantize if calibration is not None or partly else None
+    as_read = None if later else quantize  # which never holds the dense model
+    loaded, tokenizer = gw.load(model, dtype=dtype, quantize=as_read, revision=revision)
+    if later:
+        formats = dict.fromkeys(packable(loaded), later) if partly else later
+        if partly:
+            say("transformers packs no embeddings, routers or experts, so they stay as they are.")
+        options = {}
+        if calibration is not None:
+            if format != "gatework":
+                with warnings.catch_warnings(action="ignore"):  # they come again below
+                    saving.check_holds(gw.quantize(loaded, formats), tokenizer, format, dequantize)
+            options = _calibration(text, tokenizer, calibration_tokens) | {"method": method}
+        loaded = gw.quantize(loaded, formats, **options)
     gw.save(folder, loaded, tokenizer, format=format, dequantize=dequantize)
     say(f"Saved to {folder}. {headline(loaded)}")
 

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import gatework as gw
 from gatework.cli import app
-from tests.checkpoints import assert_same_bits
+from tests.checkpoints import assert_same_bits, formats_of
 from tests.models.conftest import BOS, EOS
 
 TEXT = "Grüße\n\n你好, עולם 😀"
@@ -217,6 +217,7 @@ def test_control_characters_reach_a_pipe_and_no_terminal(folder, script, monkeyp
 
 
 @pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:quantize. the group size")
 @pytest.mark.parametrize("source", ["file", "self"])
 def test_convert_calibrates_for_another_tool(folder, tmp_path_factory, source):
     text = tmp_path_factory.mktemp("saved") / "text.txt"
@@ -236,7 +237,7 @@ def test_convert_calibrates_for_another_tool(folder, tmp_path_factory, source):
     given = {"calibration": [tokenizer.encode(TEXT * 3)[:40]]}
     given = given if source == "file" else {"calibration": "self", "calibration_tokens": 40}
     saved, wanted, nearest = (
-        each.layers[0].ffn.down.weight.get_value().dequantize()
+        each.layers[0].ffn.gate_up.weight.get_value().dequantize()
         for each in (
             gw.load(text.parent / "mlx")[0],
             gw.quantize(model, "q4_1", **given),
@@ -244,6 +245,17 @@ def test_convert_calibrates_for_another_tool(folder, tmp_path_factory, source):
         )
     )
     assert np.array_equal(saved, wanted) and not np.array_equal(saved, nearest)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:quantize. the group size")
+def test_convert_packs_only_what_transformers_can_hold(folder, tmp_path_factory):
+    saved = tmp_path_factory.mktemp("saved")
+    result = run("convert", folder, saved, "--format", "safetensors", "--quantize", "q8_0")
+    assert result.exit_code == 0 and "no embeddings" in result.stderr
+    formats = formats_of(gw.load(saved)[0])
+    assert formats["embed.weight"] == ["float32"]
+    assert formats["layers.0.ffn.gate_up.weight"] == ["affine8"]
 
 
 @pytest.mark.exhaustive

@@ -13,7 +13,6 @@ from safetensors.numpy import load_file
 import gatework as gw
 from gatework.checkpoints import splitting
 from gatework.checkpoints.safetensors import writing
-from gatework.layers.weights import named_weights, parts_of
 from tests.checkpoints import (
     CONVERTED,
     CONVERTED_NAMES,
@@ -25,6 +24,7 @@ from tests.checkpoints import (
     model_of,
     quick_for,
     tensors_of,
+    values_of,
 )
 from tests.models.conftest import configured, drawn, tiny
 
@@ -37,22 +37,13 @@ TEXT_ONLY = [name for name in NAMES if "multimodal" not in name]
 TEXT_ONLY += [f"variants/{name}" for name in ("gemma3", "mistral", "qwen2", "qwen3_moe")]
 PUBLISHED = FIXTURES / "published"
 AS_PUBLISHED = {
-    **dict.fromkeys(("compressed4", "compressed8", "compressed_fp8_tiles"), "safetensors"),
+    **dict.fromkeys(("compressed4", "compressed8"), "safetensors"),
     **dict.fromkeys(("mxfp4", "nvfp4"), "mlx"),
 }
 
 
 def small(family="llama", **entries):
     return drawn(tiny(family, **{"num_hidden_layers": 1} | entries))
-
-
-def values_of(model):
-    return {
-        path: np.concatenate(
-            [x.dequantize() if isinstance(x, gw.Quantized) else x for x in parts_of(w.get_value())]
-        )
-        for path, w in named_weights(model)
-    }
 
 
 def gguf_tensors(folder):
@@ -95,6 +86,7 @@ def test_packed_tensors_are_those_that_their_maker_wrote(tmp_path, name):
             for case in [
                 ("q4_0", "safetensors", "affine4"),
                 ("fp8", "safetensors", "fp8"),
+                ("compressed_fp8_tiles", "safetensors", "fp8"),
                 ("gptq3", "safetensors", "affine4"),
                 ("awq", "safetensors", "affine4"),
                 ("awq", "mlx", "affine4"),

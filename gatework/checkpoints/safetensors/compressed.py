@@ -38,13 +38,17 @@ class Compressed:
     settings: _Settings = dataclasses.field(metadata={"static": True})
 
 
-def packer(blank: Decoder, dtype: np.dtype) -> Callable[[str, str, Quantized], Compressed | None]:
+def packable(model: Decoder) -> list[str]:
     """transformers packs only an `nn.Linear`, which its routers and experts are not."""
-    linear = {
+    return [
         f"{path}.weight"
-        for path, module in named_modules(blank)
+        for path, module in named_modules(model)
         if isinstance(module, Linear) and module.split_by
-    }
+    ]
+
+
+def packer(blank: Decoder, dtype: np.dtype) -> Callable[[str, str, Quantized], Compressed | None]:
+    linear = set(packable(blank))
 
     def pack(path: str, name: str, weight: Quantized) -> Compressed | None:
         if path in linear and weight.format == "fp8":
@@ -101,6 +105,10 @@ def _integers(weight: Quantized, dtype: np.dtype) -> Compressed | None:
         zeros = np.where(scales == 0, middle, zeros - steps)
     if zeros.min() < 0 or zeros.max() >= 2**bits:
         return None
+    settings = _Settings("int", bits, bool((zeros == middle).all()), "group", weight.group_size)
+    if (scales == scales[:, :1]).all() and (zeros == zeros[:, :1]).all():
+        scales, zeros = scales[:, :1], zeros[:, :1]
+        settings = settings._replace(strategy="channel", group_size=None)
     widened = functools.partial(_stream, stored=weight.bits, bits=bits, shift=shift)
     words = Slabs(weight.shape, weight.codes.__getitem__).joined(widened)
     arrays = {
@@ -108,11 +116,11 @@ def _integers(weight: Quantized, dtype: np.dtype) -> Compressed | None:
         "_scale": _narrowed(scales, dtype),
         "_shape": np.array(weight.shape, np.int64),
     }
-    if not (symmetric := bool((zeros == middle).all())):  # zeros are packed along the outputs
+    if not settings.symmetric:  # zeros are packed along the outputs
         padded = np.pad(zeros.T.astype(np.uint32), [(0, 0), (0, -len(zeros) % packing.RUN)])
         words = np.asarray(packing.to_stream(jax.device_put(padded), bits)).view(np.int32)
         arrays["_zero_point"] = words.T[: -(-len(zeros) * bits // 32)]
-    return Compressed(arrays, _Settings("int", bits, symmetric, "group", weight.group_size))
+    return Compressed(arrays, settings)
 
 
 @functools.partial(jax.jit, static_argnames=("stored", "bits", "shift"))
