@@ -40,6 +40,7 @@ REFUSED = {
     **dict.fromkeys(("llama.gguf to safetensors", "llama.gguf to mlx"), "scaling"),
     "qwen3_moe to gguf": "ffn.down",
 }
+EXACT = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1
 ALL = "safetensors", "mlx", "gguf"
 PACKED = {"q4_0": ("mlx", "gguf")}
 OTHER_PACKED = {
@@ -201,21 +202,24 @@ def check_llama_quantize(scratch, chosen):
     for name in *WIDENED, "smollm2":
         if not chosen(check := f"{name} from llama-quantize"):
             continue
-        dense, file, unpacked, again = (scratch / f"{name}-{n}.gguf" for n in range(4))
+        dense, file, again = (scratch / f"{name}-{n}.gguf" for n in range(3))
         gw.save(dense, *(random(name) if name in WIDENED else gw.load(SMOLLM2)), format="gguf")
         llama_cpp("llama-quantize", dense, file, "Q4_K_M", 1).check_returncode()
-        llama_cpp("llama-quantize", "--allow-requantize", file, unpacked, "F32").check_returncode()
         model, tokenizer = gw.load(file)
         formats = sorted({each for parts in formats_of(model).values() for each in parts})
         ratio = sum(array.nbytes for array in jax.tree.leaves(model)) / file.stat().st_size
         yield f"{check}, size", ratio <= 1.25, f"{ratio:.3f} times the file's, in {formats}"
 
         model = gw.load(file, dtype="float32")[0]
-        gw.save(again, model, tokenizer, format="gguf")
+        # Qwen3.5's reordered columns have left their K blocks.
+        gw.save(again, model, tokenizer, format="gguf", dequantize=name == "tiny-qwen3.5")
         ours = values_of(model)
-        for what, other in ("llama.cpp's values", unpacked), ("saved again", again):
+        for what, other in ("llama.cpp's values", unpacked(file)), ("saved again", again):
             theirs = values_of(gw.load(other, dtype="float32")[0])
-            wrong = [path for path in ours if not np.array_equal(ours[path], theirs[path])]
+            slack = {path: 1e-6 * path.endswith("a_log") for path in ours}  # stored as -exp of it
+            wrong = [
+                path for path in ours if not np.allclose(ours[path], theirs[path], 0, slack[path])
+            ]
             yield f"{check}, {what}", not wrong, wrong or "equal"
         if name in WIDENED:
             ours = in_float32(model, tokenizer)
@@ -253,11 +257,29 @@ def against_llama_cpp(check, file, model, tokenizer):
     theirs = float(re.search(r"PPL = (\S+)", run.stdout + run.stderr)[1])
     yield f"{check}, perplexity", abs(theirs / ours - 1) < 0.01, f"{theirs:.3f}, ours {ours:.3f}"
 
-    ours = gw.generate(model, tokenizer, CHAT, max_new_tokens=24, temperature=0)
-    options = "--jinja", "--single-turn", "--no-display-prompt", "--temp", 0, "-n", 24, "-t", 1
+    # Its packed products round their inputs, which can break a near tie the other way.
+    ours = gw.generate(model, tokenizer, CHAT, max_new_tokens=24, temperature=0).text.strip()
+    theirs = greedy_answer(unpacked(file))
+    yield f"{check}, greedy answer in float32", theirs == ours, f"{theirs!r}, ours {ours!r}"
+    prompt = tokenizer.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True)
+    prompt, tokens = tokenizer.encode(prompt), tokenizer.encode(theirs := greedy_answer(file))
+    logits = np.asarray(model([prompt + tokens]))[0, len(prompt) - 1 : -1]
+    behind = (logits.max(axis=-1) - logits[np.arange(len(tokens)), tokens]).max()
+    detail = f"{theirs!r}, at most {behind:.3f} below our best logit"
+    yield f"{check}, greedy answer", behind < ROUNDED * logits.std(axis=-1).min(), detail
+
+
+def greedy_answer(file):
+    options = "--jinja", "--single-turn", "--no-display-prompt", "--temp", 0, "-n", 24, *EXACT
     run = llama_cpp("llama-completion", "-m", file, "-p", CHAT[0]["content"], "-c", 256, *options)
-    theirs = run.stdout.replace("[end of text]", "").strip()
-    yield f"{check}, greedy answer", theirs == ours.strip(), f"{theirs!r}, ours {ours!r}"
+    return run.stdout.replace("[end of text]", "").strip()
+
+
+def unpacked(file):
+    """By llama.cpp itself."""
+    dense = Path(f"{file}.f32.gguf")
+    llama_cpp("llama-quantize", "--allow-requantize", file, dense, "F32").check_returncode()
+    return dense
 
 
 def ask_peer(job, *paths):
@@ -317,9 +339,9 @@ def llama_cpp(program, *arguments):
 
 def from_llama_cpp(path):
     """It gives the last token's logits alone."""
-    out, exact = Path(f"{path}.out"), ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1)
+    out = Path(f"{path}.out")
     saving = "--save-logits", "--logits-output-dir", out
-    run = llama_cpp("llama-debug", "-m", path, "-p", PROMPT, "-c", 256, *exact, *saving)
+    run = llama_cpp("llama-debug", "-m", path, "-p", PROMPT, "-c", 256, *EXACT, *saving)
     if run.returncode:
         return {"error": re.findall(".*(?:error|ASSERT).*", run.stderr)[:1] or run.stderr[-300:]}
     tokens, logits = sorted(out.glob("*.bin"), key=lambda file: "tokens" not in file.name)
