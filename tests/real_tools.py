@@ -39,6 +39,8 @@ REFUSED = {
     "qwen3_moe to mlx": "window",
     **dict.fromkeys(("llama.gguf to safetensors", "llama.gguf to mlx"), "scaling"),
     "qwen3_moe to gguf": "ffn.down",
+    # Their heads are narrower than a block.
+    **{f"tiny-{name} in q4_0 to gguf": "mixer.out" for name in ("qwen3.5", "qwen3.5-moe")},
 }
 EXACT = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1
 ALL = "safetensors", "mlx", "gguf"
@@ -99,6 +101,8 @@ def small_models():
         yield f"{name} partly in q8_0", ["safetensors"], partial(partly, entries, "q8_0")
     for name, entries in VARIANTS.items():
         yield f"{name} varied", ["gguf"], partial(random, presets[name] | entries)
+    wide = presets["tiny-qwen3.5"] | WIDENED["tiny-qwen3.5"]
+    yield "wide qwen3.5 in q4_0", ["gguf"], partial(random, wide, "q4_0")
     wide = presets["tiny-llama"] | {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
     for packed, formats in OTHER_PACKED.items():
         yield f"llama in {packed}", formats, partial(random, wide, packed)

@@ -27,7 +27,7 @@ def convert(
         typer.Option(help="A UTF-8 file to quantize by, or self for text that the model samples."),
     ] = None,
     method: Annotated[
-        str | None, typer.Option(help="As in gatework.quantize. With --calibration, default: gptq.")
+        str | None, typer.Option(help="nearest, gptq (the default with --calibration) or distill.")
     ] = None,
     calibration_tokens: Annotated[
         int | None, typer.Option(min=2, help="How many to sample, or to use of the file.")
@@ -35,6 +35,9 @@ def convert(
     dequantize: Annotated[
         bool, typer.Option("--dequantize", help="Unpack weights that the format cannot hold.")
     ] = False,
+    adapter: Annotated[
+        str | None, typer.Option(help="A LoRA adapter from PEFT or mlx-lm, to merge in first.")
+    ] = None,
     dtype: Dtype = None,
     revision: Revision = None,
 ) -> None:
@@ -48,22 +51,28 @@ def convert(
     checks.one_of("convert", "format", format, _FORMATS)
     saving.check_destination(folder, format)
     _check_quantizing(quantize, calibration, method, calibration_tokens)
-    file = None if calibration in (None, "self") else Path(str(calibration)).expanduser()
-    text = file and text_of(None, file)
+    text = None
+    if calibration is not None and calibration != "self":
+        text = text_of(None, Path(calibration).expanduser())
+
     partly = format == "safetensors" and not dequantize
-    later = quantize if calibration is not None or partly else None
+    later = quantize if calibration is not None or adapter is not None or partly else None
     as_read = None if later else quantize  # which never holds the dense model
-    loaded, tokenizer = gw.load(model, dtype=dtype, quantize=as_read, revision=revision)
+    loaded, tokenizer = gw.load(
+        model, dtype=dtype, quantize=as_read, revision=revision, adapter=adapter
+    )
+    if adapter is not None:
+        loaded = gw.lora.merge(loaded)
     if later:
         formats = dict.fromkeys(packable(loaded), later) if partly else later
         if partly:
             say("transformers packs no embeddings, routers or experts, so they stay as they are.")
-        options = {}
+        options: dict[str, Any] = {"method": method}
         if calibration is not None:
             if format != "gatework":
                 with warnings.catch_warnings(action="ignore"):  # they come again below
                     saving.check_holds(gw.quantize(loaded, formats), tokenizer, format, dequantize)
-            options = _calibration(text, tokenizer, calibration_tokens) | {"method": method}
+            options |= _calibration(text, tokenizer, calibration_tokens)
         loaded = gw.quantize(loaded, formats, **options)
     gw.save(folder, loaded, tokenizer, format=format, dequantize=dequantize)
     say(f"Saved to {folder}. {headline(loaded)}")

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import gatework as gw
 from gatework.cli import app
-from tests.checkpoints import assert_same_bits, formats_of
+from tests.checkpoints import FIXTURES, assert_logits, assert_same_bits, formats_of
 from tests.models.conftest import BOS, EOS
 
 TEXT = "Grüße\n\n你好, עולם 😀"
@@ -256,6 +256,15 @@ def test_convert_packs_only_what_transformers_can_hold(folder, tmp_path_factory)
     formats = formats_of(gw.load(saved)[0])
     assert formats["embed.weight"] == ["float32"]
     assert formats["layers.0.ffn.gate_up.weight"] == ["affine8"]
+
+
+@pytest.mark.exhaustive
+def test_convert_merges_an_adapter(tmp_path):
+    adapter = FIXTURES / "adapters" / "patterns"
+    options = "--adapter", adapter, "--format", "safetensors"
+    assert run("convert", FIXTURES / "llama_biased", tmp_path, *options).exit_code == 0
+    with np.load(adapter / "logits.npz") as peft:
+        assert_logits(gw.load(tmp_path)[0](peft["tokens"]), peft["logits"])
 
 
 @pytest.mark.exhaustive

@@ -27,6 +27,7 @@ from tests.checkpoints import (
     values_of,
 )
 from tests.models.conftest import configured, drawn, tiny
+from tests.models.test_sharding import mesh_of
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning", "ignore:.*(ssm_out|linear_value_head_dim|its maker also rounds)"
@@ -250,3 +251,13 @@ def test_a_model_that_is_more_than_its_weights_is_refused(tmp_path, format):
         with pytest.raises((ValueError, TypeError), match=word):
             gw.save(tmp_path / "model", each, format=format)
     assert not contents(tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_mesh_leaves_no_trace(tmp_path, format):
+    model = gw.quantize(small("granitemoe"), {"*.qkv.weight": "q8_0"})
+    spread = gw.replace(model, mesh=mesh_of(data=2, model=2, expert=2))
+    for name, each in ("one", model), ("spread", spread):
+        gw.save(tmp_path / name / "model.gguf", each, format=format)
+    assert contents(tmp_path / "spread" / "model.gguf") == contents(tmp_path / "one" / "model.gguf")
