@@ -27,8 +27,8 @@ def for_mlx(dtype: np.dtype) -> Callable[[str, str, Quantized], Packed | None]:
             return repacking.packed(weight)
         # mlx-lm computes in the dtype of the scales, so the model's own comes first.
         scheme = Scheme(AFFINE[weight.bits].name, 32)
-        dtypes = dict.fromkeys((dtype, np.dtype("float16"), np.dtype("float32")))
-        return repacking.repacked(weight, [(scheme, each) for each in dtypes])
+        dtypes = dict.fromkeys((dtype.name, "float16", "float32"))
+        return repacking.repacked(weight, [(scheme, np.dtype(name)) for name in dtypes])
 
     return pack
 
