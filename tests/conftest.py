@@ -77,8 +77,8 @@ def pytest_collection_finish():
     gc.freeze()  # what was imported stays, so no collection need look at it
 
 
-@pytest.fixture(scope="session")
-def unchecked_compiles():
+@contextlib.contextmanager
+def counting_compiles():
     compiles = []
 
     def listen(event, duration, **_):
@@ -86,7 +86,14 @@ def unchecked_compiles():
             compiles.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    return compiles
+    yield compiles
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="session")
+def unchecked_compiles():
+    with counting_compiles() as compiles:
+        yield compiles
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,3 @@
-import contextlib
 import functools
 
 import jax
@@ -15,19 +14,6 @@ from gatework.models.registry import resolve
 from tests.checkpoints import config_of, tensors_of, write
 
 BOS, EOS = 256, 257
-
-
-@contextlib.contextmanager
-def counting_compiles():
-    compiles = []
-
-    def listen(event, duration, **_):
-        if event == "/jax/core/compile/backend_compile_duration":
-            compiles.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield compiles
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def tiny(family, **entries):

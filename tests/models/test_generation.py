@@ -15,8 +15,8 @@ from gatework.generation.options import Settings
 from gatework.models.config import Config
 from gatework.models.registry import resolve
 from tests.checkpoints import config_of, expected, model_of, quick_for, tensors_of, write
-from tests.conftest import in_all_versions
-from tests.models.conftest import BOS, EOS, configured, counting_compiles, drawn, stand_in, tiny
+from tests.conftest import counting_compiles, in_all_versions
+from tests.models.conftest import BOS, EOS, configured, drawn, stand_in, tiny
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ import pytest
 import gatework as gw
 from gatework.generation import progress
 from gatework.generation import tokens as engine
-from tests.models.conftest import counting_compiles, drawn, stand_in, tiny
+from tests.conftest import counting_compiles
+from tests.models.conftest import drawn, stand_in, tiny
 
 
 def requests(seed, count):

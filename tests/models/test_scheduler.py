@@ -13,7 +13,8 @@ from gatework.generation import programs, sizing
 from gatework.generation import tokens as engine
 from gatework.ops import attention, backends
 from tests.checkpoints import FIXTURES, assert_logits, model_of, quick_for
-from tests.models.conftest import counting_compiles, drawn, stand_in
+from tests.conftest import counting_compiles
+from tests.models.conftest import drawn, stand_in
 from tests.models.test_families import MODELS
 from tests.models.test_sharding import mesh_of
 

@@ -8,7 +8,8 @@ import gatework as gw
 from gatework.generation import sizing
 from gatework.generation.prompts import encode_pair
 from tests.checkpoints import assert_logits, expected, model_of, quick_for
-from tests.models.conftest import BOS, counting_compiles, drawn, tiny
+from tests.conftest import counting_compiles
+from tests.models.conftest import BOS, drawn, tiny
 from tests.models.test_scheduler import SMALL_SHAPES, uneven
 from tests.models.test_sharding import mesh_of
 

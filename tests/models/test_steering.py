@@ -13,7 +13,8 @@ import gatework as gw
 from gatework.generation import programs, rules, steering
 from gatework.generation.options import Settings
 from tests.checkpoints import NAMES, model_of
-from tests.models.conftest import BOS, EOS, configured, counting_compiles, drawn, watching_decode
+from tests.conftest import counting_compiles
+from tests.models.conftest import BOS, EOS, configured, drawn, watching_decode
 
 PROMPTS = [[5, 17, 5, 9], [30]]
 

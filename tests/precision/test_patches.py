@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 import gatework as gw
 from gatework.formats.fingerprints import Keyed
 from tests.checkpoints import assert_logits, expected, model_of
-from tests.models.conftest import counting_compiles
+from tests.conftest import counting_compiles
 
 TOKENS = expected("llama")[0][:, :6]
 factor = 1.0

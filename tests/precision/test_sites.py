@@ -13,7 +13,7 @@ from gatework.layers.sites import matching, site_names
 from gatework.transforms.schemes import matrices
 from tests import references
 from tests.checkpoints import FIXTURES, assert_logits, expected, model_of
-from tests.models.conftest import counting_compiles
+from tests.conftest import counting_compiles
 from tests.precision.measures import further
 from tests.references import f64
 
