@@ -7,6 +7,8 @@ checks by name, such as "lfm2.*mlx" or "smollm2". It prints a line for each. CAL
 that keeps the calibrated SmolLM2 between runs.
 
 Small random models must give our logits. SmolLM2 must give our tokens and perplexity in llama.cpp.
+One check is known to miss, at 1.6e-4: "tiny-qwen3.5-moe in q4_0 to mlx". On those weights, mlx-lm
+is 1.4e-4 from transformers too.
 """
 
 import json
@@ -39,9 +41,15 @@ REFUSED = {
     "qwen3_moe to mlx": "window",
     **dict.fromkeys(("llama.gguf to safetensors", "llama.gguf to mlx"), "scaling"),
     "qwen3_moe to gguf": "ffn.down",
+    **{f"published {name}_experts to gguf": "normalize" for name in ("fp8", "gptq4")},
     # Their heads are narrower than a block.
     **{f"tiny-{name} in q4_0 to gguf": "mixer.out" for name in ("qwen3.5", "qwen3.5-moe")},
 }
+# What the format cannot hold packed.
+UNPACKED = re.compile(
+    r".*\.gguf to safetensors|published (.*fp8.* to (mlx|gguf)|nvfp4 to gguf"
+    r"|(.*experts|..fp4) to safetensors)"
+)
 EXACT = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1
 ALL = "safetensors", "mlx", "gguf"
 PACKED = {"q4_0": ("mlx", "gguf")}
@@ -131,7 +139,7 @@ def check_small(scratch, chosen):
         packed = any("float32" not in parts for parts in formats_of(model).values())
         for check, format in checks.items():
             path = scratch / check.replace(" ", "_")
-            dequantize = name.endswith(".gguf") and format == "safetensors"
+            dequantize = bool(UNPACKED.fullmatch(check))
             try:
                 with warnings.catch_warnings(record=True, action="always") as caught:
                     gw.save(path, model, tokenizer, format=format, dequantize=dequantize)

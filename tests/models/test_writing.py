@@ -109,6 +109,16 @@ def test_a_weight_moves_to_a_format_that_has_its_values(tmp_path, source, format
 
 
 @pytest.mark.exhaustive
+def test_experts_are_stacked_beside_packed_weights(tmp_path):
+    """transformers fails on a dense tensor for each expert there."""
+    model = gw.quantize(small("qwen3-moe"), {"*.qkv.weight": "q8_0"})
+    gw.save(tmp_path, model, format="safetensors")
+    names = [name for name in load_file(tmp_path / "model.safetensors") if ".experts." in name]
+    assert {name.split(".experts.")[1] for name in names} == {"gate_up_proj", "down_proj"}
+    np.testing.assert_equal(values_of(gw.load(tmp_path)[0]), values_of(model))
+
+
+@pytest.mark.exhaustive
 def test_mxfp4_is_gguf_s_own(tmp_path):
     model = gw.quantize(small(), {"*.down.weight": "mxfp4"})
     gw.save(tmp_path / "model.gguf", model, format="gguf")

@@ -14,7 +14,8 @@ from gatework.checkpoints.slabs import Slabs
 from gatework.checkpoints.splitting import Output
 from gatework.formats import Quantized, packing
 from gatework.layers import Decoder, Linear
-from gatework.layers.weights import named_modules
+from gatework.layers.weights import named_modules, named_weights, parts_of
+from gatework.models.family import Tensors
 from gatework.models.gguf import Entries
 
 _BITS = 2, 4, 8  # other widths have had two layouts
@@ -45,6 +46,19 @@ def packable(model: Decoder) -> list[str]:
         for path, module in named_modules(model)
         if isinstance(module, Linear) and module.split_by
     ]
+
+
+def has_packed(model: Decoder) -> bool:
+    parts = (part for _, weight in named_weights(model) for part in parts_of(weight.get_value()))
+    return any(isinstance(part, Quantized) for part in parts)
+
+
+def with_stacked_experts(table: Tensors) -> Tensors:
+    """In such a folder, transformers takes any tensor of a single expert to be packed."""
+    return {
+        key: " | ".join(sorted(forms.split(" | "), key=lambda form: "{e}" in form))
+        for key, forms in table.items()
+    }
 
 
 def packer(blank: Decoder, dtype: np.dtype) -> Callable[[str, str, Quantized], Compressed | None]:

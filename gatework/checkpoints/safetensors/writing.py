@@ -35,6 +35,8 @@ def for_transformers(model: Decoder, tokenizer: Any, dequantize: bool) -> portab
     table = resolve(blank.config)[0].tensors
     # Packed weights need another package there, so whoever accepts dense ones gets no others.
     pack = (lambda *_: None) if dequantize else compressed.packer(blank, model.dtype)
+    if not dequantize and compressed.has_packed(model):
+        table = compressed.with_stacked_experts(table)
     holds = "fp8, q8_0 or q4_0, leaving out its embeddings, routers and experts"
     target = splitting.Target("safetensors", table, "layers", pack, holds)
     outputs = _named(splitting.outputs(model, blank, target, dequantize), "")
