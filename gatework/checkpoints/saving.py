@@ -47,10 +47,12 @@ def save(
         raise TypeError(f"save: tokenizer is a {type(tokenizer).__name__}, not a transformers one.")
     if checks.is_traced(model):
         raise TypeError("save: the model is traced; call save outside jit and grad.")
-    check_destination(path, format)
     if format == "gatework":
+        _check_path(path, format)  # of several processes, only the one that writes may look inside
         native.write(path, model, tokenizer)
-    elif format == "peft":
+        return
+    check_destination(path, format)
+    if format == "peft":
         peft.write(path, model, tokenizer)
     else:
         _OTHER_TOOLS[format](model, tokenizer, dequantize)(path)
@@ -62,11 +64,15 @@ def check_holds(model: Decoder, tokenizer: Any, format: str, dequantize: bool) -
         _OTHER_TOOLS[format](model, tokenizer, dequantize)
 
 
-def check_destination(path: Location, format: str) -> None:
+def _check_path(path: Location, format: str) -> None:
     checks.one_of("save", "format", format, FORMATS)
     if path == "" or re.match(r"[A-Za-z][\w+.-]*://", str(path)):
         wanted = "file" if format == "gguf" else "folder"
         raise ValueError(f"save: path={path!r} must be a {wanted} on disk.")
+
+
+def check_destination(path: Location, format: str) -> None:
+    _check_path(path, format)
     if format == "gatework":
         native_folder.check_ours(expanded(path).absolute())
     elif format == "gguf":

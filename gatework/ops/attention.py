@@ -15,6 +15,7 @@ from gatework.ops.backends import AMPERE, HOPPER, TPU, Backend, kernels
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 
 _KERNEL_HEAD_SIZE, _KERNEL_HEAD_STEP = 512, 64
+_CUDNN_HEAD_SIZE, _CUDNN_HEAD_SIZE_ON_ANY_CARD = 256, 128
 _FEW_QUERIES = 16
 PAGE = 64  # keys on a page: one tile of the GPU kernel
 # Blocks fit a CPU's cache. On an accelerator each costs a wait for the host, so they are large.
@@ -210,7 +211,8 @@ def _cudnn_limit(
         return "cuDNN's decoding does not give the same bits twice"
     if q.dtype == jnp.float32:
         return "cuDNN takes only 16-bit inputs"
-    largest = 128 if HOPPER.why_absent() and not AMPERE.why_absent() else 256
+    other_card = HOPPER.why_absent() and not AMPERE.why_absent()
+    largest = _CUDNN_HEAD_SIZE_ON_ANY_CARD if other_card else _CUDNN_HEAD_SIZE
     if q.shape[-1] > largest or q.shape[-1] % 8:
         return f"cuDNN takes head sizes that are multiples of 8 up to {largest}"
     return None

@@ -134,6 +134,7 @@ def test_the_step_lowers_for_other_devices(monkeypatch, backend, platform):
         return (own := checking.programs_with_drafts(structure))._replace(decode=decode)
 
     monkeypatch.setattr(engine, "programs_with_drafts", lowering)
+    monkeypatch.setattr(engine.Bound, "decode_ahead", lambda *_: None)
     monkeypatch.setattr(
         backends, f"why_not_{'tpu' if platform == 'tpu' else 'hopper'}", lambda: None
     )
