@@ -87,20 +87,22 @@ def distill(
         examples = _Examples(rows.tokens[batch], rows.counts[batch], stream[batch])
         return _step(filling.model, original, state, examples, np.float32(rate))
 
-    def held_out_kl(state: Any) -> float:
-        return sum(float(step(state, batch, 0)[1]) for batch in held_out)
+    def held_out_kl() -> float:
+        """With the scales as they are stored."""
+        return sum(float(step(_initial(weights), batch, 0)[1]) for batch in held_out)
 
-    before = held_out_kl(state)
+    before = held_out_kl()
     for batch, rate in zip(progress(steps, "Distilling", "steps"), rates, strict=True):
         state = jax.block_until_ready(step(state, batch, rate)[0])
-    if not held_out_kl(state) < before:  # also if it is NaN
+    for path, weight in weights.items():
+        filling.put(path, _stored(weight, state[0][path]))
+    if not held_out_kl() < before:  # also if it is NaN
         warn(
             "distillation did not lower the KL of the calibration rows that were held out, so the "
             "model keeps GPTQ's scales. More calibration tokens may help."
         )
-        return
-    for path, weight in weights.items():
-        filling.put(path, _stored(weight, state[0][path]))
+        for path, weight in weights.items():
+            filling.put(path, weight)
 
 
 @jax.jit
