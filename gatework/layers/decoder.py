@@ -25,7 +25,7 @@ from gatework.layers.patching import PatchLike
 from gatework.layers.placement import placement
 from gatework.layers.run import Run, Tap
 from gatework.ops import checks
-from gatework.ops.backends import Backend, default_device
+from gatework.ops.backends import Backend, compiled_apart, default_device
 
 type TokensLike = Int[ArrayLike, "B T"] | Float[ArrayLike, "B T hidden"]
 type Shared = dict[str, Visible]
@@ -146,15 +146,18 @@ class Decoder(nnx.Module):
             layers = list(self.layers_with_inputs(tokens, x, run))
         # With no tap to tell them apart by name, layers of one kind share a trace.
         alike = cache is not None and tap is None
-        on_a_cpu = default_device().platform == "cpu" and self.mesh is None
-        once = _compiled_once if on_a_cpu else _traced_once
+        apart = alike and default_device().platform == "cpu" and self.mesh is None
         shared: Shared = {}
         updated = []
         for index, (layer, extras) in enumerate(layers):
-            step: Any = once if alike else _run_layer
+            step: Any = _traced_once if alike else _run_layer
             step = functools.partial(step, run.in_layer(index, layer))
             step = jax.checkpoint(step) if self.remat and tap is None else step
-            with placement(run.placement), jax.named_scope(f"layers.{index}"):
+            with (
+                placement(run.placement),
+                compiled_apart(apart),
+                jax.named_scope(f"layers.{index}"),
+            ):
                 outcome = step(state.flat(layer), x, cache and cache.layers[index], shared, extras)
             x, own, shared = state.carried(layer, outcome)
             updated.append(own)
@@ -230,6 +233,4 @@ def _run_layer(run: Run, layer: state.Flat[Any], *arrays: Any) -> Any:
 
 
 _traced_once = jax.jit(_run_layer)
-# XLA optimises it before copying it for each layer, but then fuses nothing across layers.
-_compiled_once = jax.jit(_run_layer, inline=jax.Inline.XLA_LATE)
 _lens = calls.program(Decoder._logits)

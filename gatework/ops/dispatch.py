@@ -17,6 +17,7 @@ from gatework.ops.backends import (
     Backend,
     Devices,
     check_runnable,
+    compiled_apart,
     portable,
 )
 from gatework.pallas_kernels.varying import varying_like
@@ -25,6 +26,8 @@ type Form = Callable[..., Any]
 
 # Kernels compute offsets in int32.
 TOO_MANY_ELEMENTS = 2**31
+# Compiled apart, an op that updates an argument would first copy it.
+_ONLY_READING = "linear", "attention"
 
 
 class Implementation[Settings, *Arrays, Result](Protocol):
@@ -163,7 +166,8 @@ def dispatch[Settings: Hashable, *Arrays, Result](
         form = _by_platform(kernel.devices.platform, kernel.run, plain.run)
         return _labelled(Choice(op, kernel.name, suits), form, settings)(*arrays)
     reason = _joined(reasons) or _why_none_is_here([kernel.devices for kernel in kernels])
-    return _labelled(Choice(op, plain.name, reason), plain.run, settings)(*arrays)
+    apart = compiled_apart.value and op in _ONLY_READING and not portable.value
+    return _labelled(Choice(op, plain.name, reason), plain.run, settings, apart)(*arrays)
 
 
 def _joined(reasons: Iterable[str | None]) -> str:
@@ -191,7 +195,7 @@ def _by_platform(platform: str, kernel: Form, plain: Form) -> Form:
 
 
 @functools.lru_cache(maxsize=1024)
-def _labelled(choice: Choice, form: Form, settings: Hashable) -> Form:
+def _labelled(choice: Choice, form: Form, settings: Hashable, apart: bool = False) -> Form:
     """Under its own jit a call is lowered once for each shape, and `explain` can find it."""
 
     def call(*arrays: Any) -> Any:
@@ -200,7 +204,7 @@ def _labelled(choice: Choice, form: Form, settings: Hashable) -> Form:
 
     call.__name__ = choice.label
     choices_by_label[choice.label] = choice
-    return jax.jit(call)
+    return jax.jit(call, inline=jax.Inline.XLA_LATE) if apart else jax.jit(call)
 
 
 def with_gradient_of(reference: Form) -> Callable[[Form], Form]:

@@ -1,6 +1,7 @@
 """A process that generates for a long time, from several threads, and is interrupted."""
 
 import gc
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -57,6 +58,7 @@ def test_threads_get_what_they_get_alone(model, tokenizer):
     assert len({tuple(result.tokens) for result in together}) > 12
 
 
+@pytest.mark.versions
 def test_a_first_call_says_that_it_compiles_and_compiles_the_step_once(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     model, compiled = drawn(tiny("llama", num_hidden_layers=1, vocab_size=19)), []
@@ -72,6 +74,16 @@ def test_a_first_call_says_that_it_compiles_and_compiles_the_step_once(monkeypat
     jax.monitoring.unregister_event_duration_listener(listen)
     assert len(compiled) == 1
     assert (compiled != [threading.current_thread()]) == (jax.default_backend() == "cpu")
+
+
+@pytest.mark.versions
+def test_a_step_copies_no_keys_or_values():
+    model = drawn(tiny("llama", num_hidden_layers=2))
+    (weights, structure), cache = jax.tree.flatten(model), model.init_cache(1, 1024)
+    step = engine.programs_for(structure).decode.lower(weights, cache, np.int32([0]), None, 0)
+    shape = ",".join(map(str, cache.layers[0].keys.shape))
+    makers = re.findall(rf"= f32\[{shape}\]\S* ([\w-]+)\(", step.compile().as_text())
+    assert makers and "copy" not in makers
 
 
 def test_a_paused_stream_holds_up_no_other_call(model):
