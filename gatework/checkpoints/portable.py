@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from gatework.atomic import Location
 from gatework.checkpoints.matching import FLOATS
 from gatework.checkpoints.native import structure
 from gatework.checkpoints.native.reading import faults_of
+from gatework.checkpoints.native.saving import is_spread
 from gatework.formats import Precision, Quantized
 from gatework.layers import Decoder
 from gatework.layers.rotary import Rotary
@@ -36,7 +36,7 @@ def blank_of(model: Decoder, format: str) -> Decoder:
             f"{op} cannot hold the model's precision policy, so the file would give other "
             f"results. Drop it with gw.replace(model, precision=gw.Precision()), {own}."
         )
-    if not all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(model)):
+    if is_spread(model):
         raise ValueError(
             f"{op} cannot gather a model from several processes. Save it with format='gatework', "
             "and pass that to `gatework convert --format`."

@@ -44,7 +44,7 @@ def write(path: Location, model: Decoder, tokenizer: Any) -> None:
         **modules,
     }
     folder, values = expanded(path).absolute(), _on_host(weights)
-    if not any(map(_is_spread, jax.tree.leaves(weights))):
+    if not is_spread(weights):
         _replace(folder, description, batches, values, tokenizer)
         return
     written = False
@@ -146,11 +146,13 @@ def _on_host(weights: Mapping[str, tuple[Any, ...]]) -> Iterator[np.ndarray]:
 
 
 def _whole(array: Any) -> np.ndarray:
-    if _is_spread(array):
+    if is_spread(array):
         return multihost_utils.process_allgather(array, tiled=True)
     # An array keeps its host copy for as long as it lives, so read through a passing one.
     return np.asarray(array.copy())
 
 
-def _is_spread(array: Any) -> bool:
-    return isinstance(array, jax.Array) and not array.is_fully_addressable
+def is_spread(tree: Any) -> bool:
+    """Whether any of its arrays lies partly in another process."""
+    leaves = jax.tree.leaves(tree)
+    return any(isinstance(x, jax.Array) and not x.is_fully_addressable for x in leaves)

@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from gatework.atomic import Location
 from gatework.checkpoints import folders
 from gatework.checkpoints.matching import forms, written_pieces
 from gatework.checkpoints.native import structure
+from gatework.checkpoints.native.saving import is_spread
 from gatework.checkpoints.peft.factors import flattened, fused, is_parameter
 from gatework.checkpoints.peft.reading import CONFIG, PREFIX, WEIGHTS
 from gatework.checkpoints.safetensors import container
@@ -43,7 +43,7 @@ class _Target(NamedTuple):
 
 def write(path: Location, model: Decoder, tokenizer: Any = None) -> None:
     op = "save: format='peft'"
-    if not all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(model)):
+    if is_spread(model):
         raise ValueError(
             f"{op} cannot gather a model from several processes. Save it with format='gatework', "
             "and load that in one."

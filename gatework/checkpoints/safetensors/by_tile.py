@@ -18,7 +18,7 @@ from gatework.checkpoints.safetensors.grids import (
     tile_of,
 )
 
-_PACKED_BITS = 2, 4, 8  # other widths have had two layouts, and a file does not say which
+PACKED_BITS = 2, 4, 8  # other widths have had two layouts, and a file does not say which
 _FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
     "mixed-precision",
@@ -58,7 +58,7 @@ def compressed_tensors(settings: Settings) -> Callable[[Gathered], None]:
 
 def _tiles(weights: Settings) -> Iterator[Tile]:
     integers = weights.choice("type", ("int", "float")) == "int"
-    weights.choice("num_bits", _PACKED_BITS if integers else (8,))
+    weights.choice("num_bits", PACKED_BITS if integers else (8,))
     if (strategy := weights.choice("strategy", _STRATEGIES)) == "group":
         yield 1, weights.size("group_size")
     elif strategy == "block":
@@ -107,7 +107,7 @@ def _stated_shape(found: Gathered, name: str, codes: Tensor) -> tuple[tuple[int,
     stated = found.take(f"{name}_shape", ("I32", "I64"))
     require_shape(stated, (2,))
     rows, columns = np.asarray(stated.read()).tolist()
-    for bits in _PACKED_BITS:
+    for bits in PACKED_BITS:
         if codes.shape == (rows, -(-columns * bits // 32)):
             return (rows, columns), bits
     raise Inconsistent(f"{codes.name} has shape {codes.shape}, too few or many for {rows, columns}")

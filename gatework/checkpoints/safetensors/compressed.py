@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, UInt, UInt32
 
 from gatework.checkpoints import repacking
+from gatework.checkpoints.safetensors.by_tile import PACKED_BITS
 from gatework.checkpoints.slabs import Slabs
 from gatework.checkpoints.splitting import Output
 from gatework.formats import Quantized, packing
@@ -17,8 +18,6 @@ from gatework.layers import Decoder, Linear
 from gatework.layers.weights import named_modules, named_weights, parts_of
 from gatework.models.family import Tensors
 from gatework.models.gguf import Entries
-
-_BITS = 2, 4, 8  # other widths have had two layouts
 
 
 class _Settings(NamedTuple):
@@ -108,7 +107,7 @@ def _floats(weight: Quantized, dtype: np.dtype) -> Compressed:
 
 def _integers(weight: Quantized, dtype: np.dtype) -> Compressed | None:
     """None unless each bias is a whole number of steps. Codes may move into a wider range."""
-    bits = next(bits for bits in _BITS if bits >= weight.bits)
+    bits = next(bits for bits in PACKED_BITS if bits >= weight.bits)
     middle, (scales, biases) = 2 ** (bits - 1), jax.tree.map(np.asarray, weight.factors())
     shift = middle - 2 ** (weight.bits - 1)
     zeros = np.full(scales.shape, weight.packed_format.zero_code + shift, np.float64)
