@@ -16,7 +16,7 @@ from gatework.formats.floats import wide
 from gatework.ops import checks
 from gatework.ops.backends import AMPERE, HOPPER, TPU, Backend, kernels
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
-from gatework.ops.linear import MOST_PADDING, gpu_drawback, needs_hopper, product, tpu_limit
+from gatework.ops.linear import MOST_PADDING, needs_hopper, product, tpu_limit
 from gatework.ops.route import Routing
 from gatework.ops.row_sums import Weight, multiply_and_sum
 from gatework.ops.tiles import Chosen, by_expert, for_kernel, kernel_tiling, tiling, worth_sorting
@@ -236,12 +236,7 @@ def _few_pairs_limit(_: _Settings, x: Array, indices: Array, *rest: Any) -> str 
     return needs_hopper(worth_sorting(indices.size, indices.shape[-1], rest[-1].shape[0]))
 
 
-_on_hopper = Kernel(
-    HOPPER,
-    _gpu,
-    drawback=lambda _, *arrays: gpu_drawback(*arrays[3:]),
-    largest=functools.partial(_largest, "gpu"),
-)
+_on_hopper = Kernel(HOPPER, _gpu, largest=functools.partial(_largest, "gpu"))
 _IMPLEMENTATIONS: Implementations[_Settings, Array, Array, Array, Weight, Weight, Array] = [
     _on_hopper,
     dataclasses.replace(_on_hopper, devices=AMPERE, own_limit=_few_pairs_limit),

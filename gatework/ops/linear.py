@@ -20,8 +20,8 @@ from gatework.ops.row_sums import Weight, multiply_and_sum
 from gatework.pallas_kernels.arrays import round_up
 
 _TPU_COLUMNS = 2**15
-# To a kernel, q4_1 is affine4 in groups of 32.
-_TIMED_ON_A_GPU = "q8_0", "affine8", "affine4", "q4_1"
+# The kernel dequantizes a weight again for every 256 rows, and XLA once.
+_MOST_ROWS_IN_SLOW_FORMATS = 512
 # The kernels pad no axis of x or of the result beyond a multiple of this many elements.
 MOST_PADDING = 256
 
@@ -63,11 +63,10 @@ def needs_hopper(in_tiles: bool) -> str | None:
     return f"{absent}, which rows that share a weight need" if in_tiles and absent else None
 
 
-def gpu_drawback(*weights: Weight) -> str | None:
-    for weight in weights:
-        if isinstance(weight, Quantized) and weight.format not in _TIMED_ON_A_GPU:
-            return f"the kernel for {weight.format} has not been checked on a GPU"
-    return None
+def _gpu_drawback(_: DTypeLike, x: Array, weight: Any) -> str | None:
+    if weight.packed_format.basic or math.prod(x.shape[:-1]) <= _MOST_ROWS_IN_SLOW_FORMATS:
+        return None
+    return f"for over {_MOST_ROWS_IN_SLOW_FORMATS} rows, {weight.format} is best dequantized once"
 
 
 def tpu_limit(*weights: Weight) -> str | None:
@@ -109,7 +108,7 @@ _on_hopper = Kernel(
     HOPPER,
     _gpu,
     lambda _, x, weight: gpu_limit(weight),
-    drawback=lambda _, x, weight: gpu_drawback(weight),
+    drawback=_gpu_drawback,
     largest=_largest,
 )
 _IMPLEMENTATIONS: Implementations[DTypeLike, Array, Weight, Array] = [
