@@ -161,7 +161,7 @@ def records(work, backends):
 
 def main():
     print(json.dumps({"card": jax.devices()[0].device_kind, "bandwidth": copy_bandwidth()}))
-    obstacles = {"gpu": backends.why_not_hopper(), "tpu": backends.why_not_tpu(), "xla": None}
+    obstacles = {"gpu": backends.why_not_ampere(), "tpu": backends.why_not_tpu(), "xla": None}
     for work in chosen(sys.argv[1:]):
         for record in records(work, [name for name in obstacles if not obstacles[name]]):
             print(json.dumps(record), flush=True)

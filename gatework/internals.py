@@ -4,10 +4,12 @@ Each is looked up when it is called, so one that JAX changes breaks only what ne
 The ops' plain forms need none.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
+import jax
 import numpy as np
 from jaxtyping import Array
 
@@ -49,6 +51,49 @@ def from_registers(registers: np.ndarray, layout: Any) -> Any:
     from jax.experimental.mosaic import gpu as mgpu
 
     return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+
+def gpu_architecture() -> tuple[int, int]:
+    """The compute capability that Mosaic GPU lowers for. With no GPU, it is a Hopper's."""
+    from jax.experimental.mosaic.gpu import utils
+
+    return utils._infer_arch()
+
+
+def tile_columns(ref: Any) -> int | None:
+    """The width of the tiles that a Mosaic GPU reference is stored in, if it has any."""
+    from jax._src.pallas.mosaic_gpu.core import UntilingTransform
+
+    tilings = [x.tiling for x in getattr(ref, "transforms", ()) if type(x) is UntilingTransform]
+    return tilings[0][-1] if tilings else None
+
+
+def with_barrier_address(barrier: Any, emit: Callable[[Any], object]) -> None:
+    """Has `emit` write MLIR that takes a barrier. `inline_mgpu` accepts none."""
+    from jax._src.state.primitives import get_ref_and_transforms
+
+    leaves, tree = jax.tree.flatten(get_ref_and_transforms(barrier, None, "barrier"))
+    _barrier_primitive().bind(*leaves, tree=tree, emit=emit)
+
+
+@functools.cache
+def _barrier_primitive() -> Any:
+    from jax._src.pallas.mosaic_gpu import core, lowering, primitives
+    from jax.experimental.pallas.mosaic_gpu import LoweringSemantics
+    from jax.extend.core import Primitive
+
+    primitive = Primitive("with_barrier_address")
+    primitive.multiple_results = True
+    primitive.def_effectful_abstract_eval(lambda *_, **__: ((), {core._memory_effect}))
+
+    @lowering.register_lowering_rule(primitive, LoweringSemantics.Lane)
+    def _(context: Any, *leaves: Any, tree: Any, emit: Callable[[Any], object]) -> tuple[()]:
+        barrier, transforms = tree.unflatten(leaves)
+        index = primitives._get_barrier_base_index(context.avals_in[0], transforms)
+        emit((barrier if index is None else barrier[index]).get_ptr())
+        return ()
+
+    return primitive
 
 
 def use_compilation_store(store: Any) -> None:

@@ -22,16 +22,17 @@ import numpy as np
 # Tests neither read nor fill the user's cache of compiled programs.
 jax.config.update("jax_enable_compilation_cache", "JAX_COMPILATION_CACHE_DIR" in os.environ)
 
-from gatework.ops.backends import why_not_hopper, why_not_tpu
+from benchmarks.other_card import SHARED_KIB, lower_as
+from gatework.ops.backends import why_not_ampere, why_not_tpu
 
-ON_HOPPER = why_not_hopper() is None
+ON_GPU = why_not_ampere() is None
 ON_TPU = why_not_tpu() is None
-INTERPRETED = {"auto": False, "xla": False, "gpu": not ON_HOPPER, "tpu": not ON_TPU}
+INTERPRETED = {"auto": False, "xla": False, "gpu": not ON_GPU, "tpu": not ON_TPU}
 MAPPINGS = Path("/proc/self/maps")
 MOST_MAPPINGS = 40_000  # Linux allows 65,530, and a tiny model's program takes about 300
 PARTS = 4
 race_verdicts = []
-on_hopper = pytest.mark.skipif(not ON_HOPPER, reason="too slow to interpret")
+on_gpu = pytest.mark.skipif(not ON_GPU, reason="too slow to interpret")
 
 
 def further(*values):
@@ -44,7 +45,13 @@ def in_all_versions(*values):
     return pytest.param(*values, marks=pytest.mark.versions)
 
 
+def pytest_configure(config):
+    if card := config.getoption("card"):
+        lower_as(card)
+
+
 def pytest_addoption(parser):
+    parser.addoption("--card", choices=SHARED_KIB, help="takes the kernels of another kind of GPU")
     text = "of a test's exhaustive cases, runs one in four, and at least one"
     parser.addoption("--part", type=int, choices=range(PARTS), help=text)
 
@@ -109,7 +116,7 @@ def room_to_compile(unchecked_compiles):
 @pytest.fixture(autouse=True)
 def quick_compiles(request):
     """On a CPU, optimising machine code for tiny programs would take most of the suite's time."""
-    quick = not (ON_HOPPER or ON_TPU) and not request.node.get_closest_marker("trained")
+    quick = not (ON_GPU or ON_TPU) and not request.node.get_closest_marker("trained")
     jax.config.update("jax_disable_most_optimizations", quick)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quick)  # for the processes that tests start
 

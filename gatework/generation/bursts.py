@@ -7,7 +7,7 @@ import jax
 from gatework.formats.sizes import bytes_of
 from gatework.layers import Decoder
 from gatework.layers.weights import named_modules
-from gatework.ops.backends import why_not_hopper
+from gatework.ops.backends import AMPERE
 
 # XLA's time on the host to start a program grows with the model's arrays, and their kernels.
 _HOST_SECONDS_FOR_AN_ARRAY = 13e-6
@@ -17,7 +17,7 @@ _LONGEST = 6
 
 def burst_length(model: Decoder) -> int:
     """Enough steps to keep the device busy while the host starts the next call."""
-    if why_not_hopper():
+    if AMPERE.why_absent():
         return 1
     starting = _HOST_SECONDS_FOR_AN_ARRAY * len(jax.tree.leaves(model))
     return min(math.ceil(starting * _BYTES_IN_A_SECOND / active_bytes(model)), _LONGEST)

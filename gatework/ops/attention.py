@@ -260,7 +260,7 @@ def _cudnn(
 _IMPLEMENTATIONS: Implementations[
     _Settings, Array, Array, Array, Array | None, Array | None, Array
 ] = [
-    Kernel(HOPPER, _gpu, _gpu_limit, drawback=_gpu_drawback, largest=_gpu_largest),
+    Kernel(AMPERE, _gpu, _gpu_limit, drawback=_gpu_drawback, largest=_gpu_largest),
     Kernel(AMPERE, _cudnn, _cudnn_limit, largest=_cudnn_largest, library="cudnn"),
     Kernel(TPU, _splash, _splash_limit, drawback=_splash_drawback),
     Plain(_xla),

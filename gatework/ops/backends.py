@@ -76,7 +76,7 @@ def kernels(backend: str, name: str) -> ModuleType:
     return importlib.import_module(f"gatework.pallas_kernels.{backend}.{name}")
 
 
-def check_runnable(op: str, backend: Backend, arguments: object, gpus: Devices = HOPPER) -> None:
+def check_runnable(op: str, backend: Backend, arguments: object, gpus: Devices = AMPERE) -> None:
     """Refuses to run a named kernel where it cannot run. Lowering one needs no device."""
     if backend not in _INTERPRETERS or checks.is_traced(arguments):
         return

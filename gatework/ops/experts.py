@@ -1,6 +1,5 @@
 """The feed-forward networks of a mixture of experts, at the cost of the experts chosen."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,9 +13,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 from gatework.formats import Quantized
 from gatework.formats.floats import wide
 from gatework.ops import checks
-from gatework.ops.backends import AMPERE, HOPPER, TPU, Backend, kernels
+from gatework.ops.backends import AMPERE, TPU, Backend, kernels
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
-from gatework.ops.linear import MOST_PADDING, needs_hopper, product, tpu_limit
+from gatework.ops.linear import MOST_PADDING, product, tpu_limit
 from gatework.ops.route import Routing
 from gatework.ops.row_sums import Weight, multiply_and_sum
 from gatework.ops.tiles import Chosen, by_expert, for_kernel, kernel_tiling, tiling, worth_sorting
@@ -232,14 +231,8 @@ def _tpu_drawback(_: _Settings, *arrays: Any) -> str | None:
     return "the kernel would copy every float16 expert to float32" if widens else None
 
 
-def _few_pairs_limit(_: _Settings, x: Array, indices: Array, *rest: Any) -> str | None:
-    return needs_hopper(worth_sorting(indices.size, indices.shape[-1], rest[-1].shape[0]))
-
-
-_on_hopper = Kernel(HOPPER, _gpu, largest=functools.partial(_largest, "gpu"))
 _IMPLEMENTATIONS: Implementations[_Settings, Array, Array, Array, Weight, Weight, Array] = [
-    _on_hopper,
-    dataclasses.replace(_on_hopper, devices=AMPERE, own_limit=_few_pairs_limit),
+    Kernel(AMPERE, _gpu, largest=functools.partial(_largest, "gpu")),
     Kernel(
         TPU,
         _tpu,

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from gatework.formats.floats import wide
 from gatework.ops import checks, delta_rule
-from gatework.ops.backends import AMPERE, HOPPER, TPU, Backend, kernels
+from gatework.ops.backends import AMPERE, TPU, Backend, kernels
 from gatework.ops.dispatch import (
     TOO_MANY_ELEMENTS,
     Implementations,
@@ -216,9 +216,9 @@ def _sequence_gpu(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
     suits = v.dtype == jnp.bfloat16 and v.shape[-1] <= _TENSOR_CORE_SIZE and not settings.trace
     # The backward kernels keep each chunk's state, as a trace does.
     fits = _sequence_largest(settings._replace(trace=True), q, k, v) < TOO_MANY_ELEMENTS
-    if suits and fits and _on_tensor_cores(settings, q, k, v):
-        differentiable = kernels("gpu", "gated_delta.backward").differentiable
-        return differentiable(settings.scale, settings.tiled, *arrays)
+    backward = kernels("gpu", "gated_delta.backward")
+    if suits and fits and _on_tensor_cores(settings, q, k, v) and backward.has_room(k, v):
+        return backward.differentiable(settings.scale, settings.tiled, *arrays)
     return _forward_gpu(settings, *arrays)
 
 
@@ -299,7 +299,7 @@ def _step_largest(_: _Settings, *arrays: Array) -> int:
 
 
 _SEQUENCE: Implementations[_Settings, *_Arrays, Array | None, Array | None, tuple[Array, ...]] = [
-    Kernel(HOPPER, _sequence_gpu, _limit, drawback=_gpu_drawback, largest=_sequence_largest),
+    Kernel(AMPERE, _sequence_gpu, _limit, drawback=_gpu_drawback, largest=_sequence_largest),
     # The grid has an axis for the batch, and no block's size depends on it.
     Kernel(TPU, _sequence_tpu, _tpu_limit, largest=_sequence_largest, invariant=True),
     Plain(_sequence_xla),

@@ -1,6 +1,5 @@
 """A matrix product with a weight stored [out, in]."""
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -20,8 +19,8 @@ from gatework.ops.row_sums import Weight, multiply_and_sum
 from gatework.pallas_kernels.arrays import round_up
 
 _TPU_COLUMNS = 2**15
-# The kernel dequantizes a weight again for every 256 rows, and XLA once.
-_MOST_ROWS_IN_SLOW_FORMATS = 512
+# The kernel dequantizes a weight again for every tile of rows, and XLA once.
+_MOST_ROWS_IN_SLOW_FORMATS, _MOST_ROWS_ON_OTHER_CARDS = 512, 256
 # The kernels pad no axis of x or of the result beyond a multiple of this many elements.
 MOST_PADDING = 256
 
@@ -57,16 +56,11 @@ def gpu_limit(*weights: Weight) -> str | None:
     return "a dense weight needs no kernel" if dense else None
 
 
-def needs_hopper(in_tiles: bool) -> str | None:
-    """Only a Hopper has the kernel for rows that share a weight."""
-    absent = HOPPER.why_absent()
-    return f"{absent}, which rows that share a weight need" if in_tiles and absent else None
-
-
 def _gpu_drawback(_: DTypeLike, x: Array, weight: Any) -> str | None:
-    if weight.packed_format.basic or math.prod(x.shape[:-1]) <= _MOST_ROWS_IN_SLOW_FORMATS:
+    most = _MOST_ROWS_ON_OTHER_CARDS if HOPPER.why_absent() else _MOST_ROWS_IN_SLOW_FORMATS
+    if math.prod(x.shape[:-1]) <= most or (weight.packed_format.basic and not HOPPER.why_absent()):
         return None
-    return f"for over {_MOST_ROWS_IN_SLOW_FORMATS} rows, {weight.format} is best dequantized once"
+    return f"for over {most} rows, {weight.format} is best dequantized once"
 
 
 def tpu_limit(*weights: Weight) -> str | None:
@@ -94,26 +88,14 @@ def _kernel(backend: str, dtype: DTypeLike, x: Array, weight: Weight) -> Array:
     return out.reshape(*x.shape[:-1], -1)
 
 
-def _one_row_limit(_: DTypeLike, x: Array, weight: Weight) -> str | None:
-    return gpu_limit(weight) or needs_hopper(math.prod(x.shape[:-1]) > 1)
-
-
 def _largest(_: DTypeLike, x: Array, weight: Weight) -> int:
     rows, columns = math.prod(x.shape[:-1]), max(weight.shape)
     return round_up(rows, MOST_PADDING) * round_up(columns, MOST_PADDING)
 
 
 _gpu, _tpu = (with_gradient_of(product)(functools.partial(_kernel, b)) for b in ("gpu", "tpu"))
-_on_hopper = Kernel(
-    HOPPER,
-    _gpu,
-    lambda _, x, weight: gpu_limit(weight),
-    drawback=_gpu_drawback,
-    largest=_largest,
-)
 _IMPLEMENTATIONS: Implementations[DTypeLike, Array, Weight, Array] = [
-    _on_hopper,
-    dataclasses.replace(_on_hopper, devices=AMPERE, own_limit=_one_row_limit),
+    Kernel(AMPERE, _gpu, lambda _, x, w: gpu_limit(w), drawback=_gpu_drawback, largest=_largest),
     Kernel(TPU, _tpu, lambda _, x, weight: tpu_limit(weight), largest=_largest),
     Plain(product),
 ]

@@ -1,6 +1,7 @@
 """Sampling a token by temperature, top-k, top-p and min-p, from one uniform number."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, Int32, PRNGKeyArray
 
 from gatework.ops import checks
-from gatework.ops.backends import HOPPER, TPU, Backend, kernels
+from gatework.ops.backends import AMPERE, HOPPER, TPU, Backend, kernels
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch
 from gatework.pallas_kernels.arrays import in_sorting_order, round_up
 from gatework.pallas_kernels.varying import varying_like
@@ -19,6 +20,7 @@ from gatework.pallas_kernels.varying import varying_like
 type PerRow = float | Float[ArrayLike, "*#batch"]
 
 _KERNEL_VOCABULARY = 2**18
+_ONE_BLOCK_TOKENS, _FEWEST_STREAMED = 8192, 2
 _TILE_TOKENS = 1024  # a TPU pads rows to this, and a GPU to a divisor of it
 # Targets shrink by a few ulps, so a mass that reaches one exactly still does after rounding.
 _SLACK = 1 - 2.0**-21
@@ -211,6 +213,14 @@ def _drawback(settings: _Settings, *_: Array | None) -> str | None:
     return "temperature 0 needs only an argmax" if settings.greedy else None
 
 
+def _gpu_drawback(settings: _Settings, logits: Array, *_: Array | None) -> str | None:
+    searched = min(_TILE_TOKENS * settings.top_k or math.inf, logits.shape[-1])
+    few_long_rows = searched > _ONE_BLOCK_TOKENS and math.prod(logits.shape[:-1]) < _FEWEST_STREAMED
+    if few_long_rows and HOPPER.why_absent() and not settings.greedy:
+        return f"without clusters, fewer than {_FEWEST_STREAMED} long rows are quicker to sort"
+    return _drawback(settings)
+
+
 def _padded_size(_: _Settings, logits: Array, *rest: Array | None) -> int:
     return logits.size // logits.shape[-1] * round_up(logits.shape[-1], _TILE_TOKENS)
 
@@ -220,7 +230,7 @@ _IMPLEMENTATIONS: Implementations[
     _Settings, Array, Array | None, Array, Array, Array, Array, Array
 ] = [
     # Each row has a cluster of its own, whose shape follows the vocabulary and top_k alone.
-    Kernel(HOPPER, _gpu, _limit, drawback=_drawback, largest=_padded_size, invariant=True),
+    Kernel(AMPERE, _gpu, _limit, drawback=_gpu_drawback, largest=_padded_size, invariant=True),
     Kernel(TPU, _tpu, _limit, drawback=_drawback, largest=_padded_size),
     Plain(_xla),
 ]

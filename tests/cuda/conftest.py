@@ -4,7 +4,7 @@ import jax
 import pytest
 from jax.experimental import topologies
 
-from gatework.generation import bursts
+from benchmarks.other_card import SHARED_KIB
 from gatework.ops import backends
 
 # What XLA would ask the card.
@@ -22,9 +22,6 @@ gpu_device_info {
   device_memory_size: 84942979072 memory_bandwidth: 3352320000000
 }
 """
-
-
-SHARED_KIB = {"8.0": 163, "8.6": 99, "8.9": 99, "9.0": 227, "10.0": 227, "12.0": 99}
 
 
 def h100():
@@ -47,5 +44,4 @@ def card(capability):
 def quick_compiles(monkeypatch):
     """Replaces the suite's fixture: here "auto" chooses, and XLA optimises, as on a Hopper."""
     monkeypatch.setattr(backends, "why_not_hopper", lambda: None)
-    monkeypatch.setattr(bursts, "why_not_hopper", lambda: None)
     jax.config.update("jax_disable_most_optimizations", False)

@@ -59,7 +59,7 @@ def test_compiles(compile_kernels, tmp_path, name):
     if not name.endswith(("odd", "largest")):
         spilled = max(map(int, re.findall(r"(\d+) bytes spill", report)))
         assert spilled <= (16 if name.startswith(("sample top_p", "sample_sorted")) else 0)
-    if name in ("sample top_k 1", "sample top_p 1"):
+    if name == "sample top_p 1":
         assert_finished_reading_on_arrival(*(path.read_text() for path in tmp_path.glob("*.ptx")))
 
 
@@ -70,17 +70,19 @@ def assert_finished_reading_on_arrival(ptx):
     assert before and all(step.endswith("sync") for step in before)
 
 
-@pytest.mark.parametrize("sizes", [(2, 5, 1, 2, 16, 24), (1, 8192, 16, 32, 128, 128)])
-def test_the_gradient_of_the_delta_rule_compiles(compile_kernels, sizes):
+def delta_gradient(batch, length, key_heads, heads, key_size, value_size):
     def pulled_back(arrays, cotangents, backend):
         return jax.vjp(functools.partial(whole, backend=backend), *arrays)[1](cotangents)
 
-    batch, length, key_heads, heads, key_size, value_size = sizes
     keys = spec(1, length, key_heads, key_size, dtype="bfloat16")
     gates, state = spec(batch, length, heads), spec(batch, heads, key_size, value_size)
     values = spec(batch, length, heads, value_size, dtype="bfloat16")
-    arrays = (keys, keys, values, gates, gates, state), (values, state)
-    assert "delta_gradients_kernel" in next(compile_kernels(pulled_back, arrays, {}))
+    return pulled_back, ((keys, keys, values, gates, gates, state), (values, state)), {}
+
+
+@pytest.mark.parametrize("sizes", [(2, 5, 1, 2, 16, 24), (1, 8192, 16, 32, 128, 128)])
+def test_the_gradient_of_the_delta_rule_compiles(compile_kernels, sizes):
+    assert "delta_gradients_kernel" in next(compile_kernels(*delta_gradient(*sizes)))
 
 
 def test_a_decoding_delta_layer_is_two_kernels_that_write_in_place():

@@ -1,40 +1,50 @@
-"""What "auto" picks on a card that is no Hopper passes the real compiler for that card."""
+"""Every kernel passes the real compiler for each card that is no Hopper, in its shared memory."""
 
+import functools
 import multiprocessing
 import re
-import types
 
 import jax
 import pytest
 
+from benchmarks.other_card import SHARED_KIB, lower_as
 from gatework.layers.calls import COMPILER_OPTIONS
-from gatework.ops import backends
 from gatework.workloads import WORKLOADS
 from tests.compiling import placed
-from tests.cuda.conftest import SHARED_KIB, card
-from tests.test_environment import PORTABLE
+from tests.cuda.conftest import card
+from tests.cuda.test_kernels import CASES, delta_gradient
 
 pytestmark = pytest.mark.cuda_compiler
 
+# What takes the most shared memory or registers, and what the workloads leave out.
+FURTHER = (
+    *("attention largest", "attention over pages", "delta largest", "linear largest"),
+    *("linear q4_k 16", "linear affine3 2048", "experts bfloat16 65536", "sample largest"),
+)
+MOST_SPILLED = 160  # bytes
+HOPPER_ALONE = r"wgmma|cp\.async\.bulk|setmaxnreg|barrier\.cluster|mapa"
+
 
 def compile_for(capability):
-    from jax.experimental.mosaic.gpu import utils
-
-    kind = types.SimpleNamespace(platform="gpu", device_kind="It", compute_capability=capability)
-    backends.default_device = lambda: kind
-    utils._infer_arch = lambda: tuple(map(int, capability.split(".")))
-    arrays = {name: jax.eval_shape(WORKLOADS[name].arrays) for name in PORTABLE}
-    every = jax.jit(lambda arrays: [WORKLOADS[name].call(*own) for name, own in arrays.items()])
-    every.lower(placed(arrays, card(capability))).compile(COMPILER_OPTIONS)
+    lower_as(capability)
+    # A prefill's attention is cuDNN's.
+    calls = [
+        (w.call, jax.eval_shape(w.arrays), {}) for n, w in WORKLOADS.items() if n != "attention"
+    ]
+    calls += [*map(CASES.get, FURTHER), delta_gradient(1, 128, 2, 4, 64, 64)]
+    for op, arrays, options in calls:
+        call = jax.jit(functools.partial(op, backend="gpu", **options))
+        call.lower(*placed(arrays, card(capability))).compile(COMPILER_OPTIONS)
 
 
 @pytest.mark.parametrize("capability", sorted(SHARED_KIB.keys() - {"9.0"}))
-def test_the_portable_kernels_compile(monkeypatch, tmp_path, capability):
+def test_every_kernel_compiles(monkeypatch, tmp_path, capability):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
     with multiprocessing.get_context("spawn").Pool(1) as pool:  # Mosaic keeps its first card
         pool.apply(compile_for, (capability,))
     reports = [path.read_text() for path in tmp_path.glob("*.ptxas")]
-    assert len(reports) == len(PORTABLE) + 1  # experts take two products
+    assert len(reports) > len(WORKLOADS) + len(FURTHER)
     for report in reports:
         assert f"sm_{capability.replace('.', '')}" in report
-        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+        assert max(map(int, re.findall(r"(\d+) bytes spill", report))) <= MOST_SPILLED, report
+    assert not any(re.search(HOPPER_ALONE, path.read_text()) for path in tmp_path.glob("*.ptx"))

@@ -14,6 +14,7 @@ from gatework.generation import bursts, programs, sampling
 from gatework.generation.options import Settings
 from gatework.models.config import Config
 from gatework.models.registry import resolve
+from gatework.ops.backends import ANY_DEVICE
 from tests.checkpoints import config_of, expected, model_of, quick_for, tensors_of, write
 from tests.conftest import counting_compiles, in_all_versions
 from tests.models.conftest import BOS, EOS, configured, drawn, stand_in, tiny
@@ -93,7 +94,7 @@ def test_bursts_are_long_only_where_a_step_is_short(monkeypatch):
             lambda x: jax.ShapeDtypeStruct(x.shape, "bfloat16"), family.build(config)
         )
 
-    monkeypatch.setattr(bursts, "why_not_hopper", lambda: None)
+    monkeypatch.setattr(bursts, "AMPERE", ANY_DEVICE)
     dense, sparse = abstract("qwen3.5-9b"), abstract("qwen3.5-35b-a3b")
     assert bursts.active_bytes(sparse) == pytest.approx(2 * 3e9, rel=0.03)  # "a3b", in bfloat16
     assert bursts.burst_length(dense) == 1 < bursts.burst_length(sparse)

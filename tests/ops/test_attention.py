@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from gatework.ops.attention import PAGE, attention
-from gatework.ops.backends import HOPPER
 from gatework.ops.explain import explain
 from tests import references
-from tests.conftest import further, in_all_versions, kernels_runnable, on_hopper
+from tests.conftest import ON_GPU, further, in_all_versions, kernels_runnable, on_gpu
 
 
 @pytest.fixture(params=["auto", "tpu"])
@@ -75,8 +74,8 @@ def test_a_long_prompt_holds_no_square_matrix(size):
     assert program.memory_analysis().temp_size_in_bytes < length**2 / 3
 
 
-def hopper_only(*values):
-    return pytest.param(*values, marks=on_hopper)
+def gpu_only(*values):
+    return pytest.param(*values, marks=on_gpu)
 
 
 @pytest.mark.parametrize(
@@ -84,18 +83,18 @@ def hopper_only(*values):
     [
         in_all_versions(3, (3, 1, 64), 136, [5, 130], 70, "bfloat16"),
         pytest.param(1, (2, 2, 64), 330, [329, 64], None, "float16", marks=pytest.mark.exhaustive),
-        hopper_only(1, (16, 4, 256), 4096, [0, 63, 64, 1000, 4095], None, "bfloat16"),
-        hopper_only(1, (16, 4, 256), 1024, list(range(3, 1024, 15)), None, "bfloat16"),
-        hopper_only(1, (16, 2, 512), 2048, [2047], None, "bfloat16"),
-        hopper_only(16, (16, 2, 512), 1040, [0, 500, 1024], 1024, "bfloat16"),
-        hopper_only(16, (32, 8, 64), 5001, [0, 70, 4985], None, "float16"),
-        hopper_only(5, (9, 3, 192), 30, [0, 25], 8, "bfloat16"),
-        hopper_only(7, (40, 1, 128), 777, [770, 1], 129, "bfloat16"),
-        hopper_only(1, (2, 1, 320), 1, [0], None, "bfloat16"),
+        gpu_only(1, (16, 4, 256), 4096, [0, 63, 64, 1000, 4095], None, "bfloat16"),
+        gpu_only(1, (16, 4, 256), 1024, list(range(3, 1024, 15)), None, "bfloat16"),
+        gpu_only(1, (16, 2, 512), 2048, [2047], None, "bfloat16"),
+        gpu_only(16, (16, 2, 512), 1040, [0, 500, 1024], 1024, "bfloat16"),
+        gpu_only(16, (32, 8, 64), 5001, [0, 70, 4985], None, "float16"),
+        gpu_only(5, (9, 3, 192), 30, [0, 25], 8, "bfloat16"),
+        gpu_only(7, (40, 1, 128), 777, [770, 1], 129, "bfloat16"),
+        gpu_only(1, (2, 1, 320), 1, [0], None, "bfloat16"),
     ],
 )
 def test_the_gpu_kernel_matches_float64(monkeypatch, length, heads, keys, offsets, window, dtype):
-    if HOPPER.why_absent() and window is None:  # so few SMs that a block takes a whole row
+    if not ON_GPU and window is None:  # so few SMs that a block takes a whole row
         monkeypatch.setattr("gatework.pallas_kernels.gpu.attention.sm_count", lambda: 4)
     rng, offsets = np.random.default_rng(0), np.int32(offsets)
     q = jnp.asarray(rng.standard_normal((len(offsets), length, heads[0], heads[2])), dtype)
@@ -106,7 +105,7 @@ def test_the_gpu_kernel_matches_float64(monkeypatch, length, heads, keys, offset
         out = run(q, k, v, offsets)
     expected = references.attention(q, k, v, offsets, 2 * heads[2] ** -0.5, window)
     references.assert_close(out, expected, 3e-3 if dtype == "bfloat16" else 4e-4)
-    if not HOPPER.why_absent():
+    if ON_GPU:
         assert all((run(q, k, v, offsets) == out).all() for _ in range(50))
 
 

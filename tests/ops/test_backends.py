@@ -11,7 +11,7 @@ from gatework.formats.schemes import quantize_array, scheme
 from gatework.ops.attention import attention
 from gatework.ops.explain import explain
 from tests import references
-from tests.conftest import ON_HOPPER, ON_TPU, in_all_versions, kernels_runnable
+from tests.conftest import ON_GPU, ON_TPU, in_all_versions, kernels_runnable
 from tests.ops import combination
 
 
@@ -135,7 +135,7 @@ def test_explain_lists_each_call_with_its_reason():
 
     calls = explain(program, spec(4, 8), 2)
     assert [call.op for call in calls] == ["route"] * 4
-    auto, reason = ("gpu", "GPU") if ON_HOPPER else ("tpu", "TPU") if ON_TPU else ("xla", "CPU")
+    auto, reason = ("gpu", "GPU") if ON_GPU else ("tpu", "TPU") if ON_TPU else ("xla", "CPU")
     assert [call.backend for call in calls] == ["xla", "xla", "gpu", auto]
     assert reason in calls[3].reason
     assert "2      route  xla      requested" in repr(calls)
@@ -170,7 +170,7 @@ def test_ops_under_shard_map(backend):
     assert [result.tolist() for result in results] == [expected, expected]
 
 
-@pytest.mark.skipif(ON_HOPPER, reason="the interpreter finds races")
+@pytest.mark.skipif(ON_GPU, reason="the interpreter finds races")
 @pytest.mark.versions
 def test_the_suite_notices_a_race():
     from jax.experimental.pallas import mosaic_gpu as plgpu

@@ -9,7 +9,7 @@ import pytest
 
 from gatework import ops
 from tests import references
-from tests.conftest import further, on_hopper
+from tests.conftest import further, on_gpu
 from tests.ops import combination
 from tests.ops.test_backends import spec
 from tests.ops.test_gated_delta import inputs, random_state
@@ -72,7 +72,7 @@ def test_the_reverse_pass_matches_differences(head_order):
         ),
         combination("bfloat16", (1, 150, 1, 2, 128, 128), {}),
         combination("bfloat16", (2, 70, 2, 4, 24, 40), marks(2, 70) | {"head_order": "tiled"}),
-        pytest.param("bfloat16", (2, 600, 4, 8, 128, 128), {"scale": 0.5}, marks=on_hopper),
+        pytest.param("bfloat16", (2, 600, 4, 8, 128, 128), {"scale": 0.5}, marks=on_gpu),
         combination("float16", (2, 70, 1, 2, 24, 40), marks(2, 70)),
     ],
 )

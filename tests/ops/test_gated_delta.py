@@ -7,7 +7,7 @@ import pytest
 
 from gatework import ops
 from tests import references
-from tests.conftest import further, in_all_versions, on_hopper
+from tests.conftest import further, in_all_versions, on_gpu
 from tests.ops import combination
 from tests.references import assert_close, delta_inputs
 
@@ -35,8 +35,8 @@ def random_state(batch, _, __, *shape):
         in_all_versions("bfloat16", (2, 70, 2, 4, 24, 40), {"head_order": "tiled"}),
         combination("float16", (1, 1, 1, 1, 64, 64), {}),
         combination("bfloat16", (1, 5, 1, 8, 8, 260), {}),
-        pytest.param("bfloat16", (3, 1100, 16, 32, 128, 128), {}, marks=on_hopper),
-        pytest.param("float32", (1, 300, 2, 4, 256, 128), {}, marks=on_hopper),
+        pytest.param("bfloat16", (3, 1100, 16, 32, 128, 128), {}, marks=on_gpu),
+        pytest.param("float32", (1, 300, 2, 4, 256, 128), {}, marks=on_gpu),
     ],
 )
 def test_matches_the_recurrence(backend, dtype, sizes, options):
@@ -68,7 +68,7 @@ def test_chunks_show_states_and_new_values(backend, dtype, length, size):
         in_all_versions("float32", (3, 1, 2, 6, 5, 33), "tiled"),
         further("bfloat16", (1, 1, 1, 2, 128, 128), "grouped"),
         combination("float16", (1, 1, 1, 2, 8, 130), "grouped"),
-        pytest.param("bfloat16", (9, 1, 16, 32, 128, 128), "grouped", marks=on_hopper),
+        pytest.param("bfloat16", (9, 1, 16, 32, 128, 128), "grouped", marks=on_gpu),
     ],
 )
 def test_step(backend, dtype, sizes, head_order):

@@ -13,7 +13,7 @@ from gatework.formats.schemes import quantize_array, scheme
 from gatework.ops.experts import run_experts
 from gatework.pallas_kernels.gpu.hardware import interpreting
 from tests import references
-from tests.conftest import further, in_all_versions, on_hopper
+from tests.conftest import further, in_all_versions, on_gpu
 from tests.ops import combination
 from tests.references import assert_close, f64
 
@@ -99,7 +99,7 @@ def test_quantized_linear_over_several_blocks(backend, format, rows, outputs, wi
         combination("q8_0", 16, 8, 1312),
         combination("affine4", 300, 8, 192),
         *(
-            pytest.param(format, rows, *sizes, marks=on_hopper)
+            pytest.param(format, rows, *sizes, marks=on_gpu)
             for format, sizes in (("q8_0", (2816, 704)), ("affine4", (1027, 12288)))
             for rows in (1, 5, 32, 64, 128, 600)
         ),
@@ -118,8 +118,8 @@ def test_every_way_of_cutting_up_a_product(backend, format, rows, outputs, width
     [
         further(64, 32, 4096),
         combination(32, 9, 96),
-        pytest.param(64, 8192, 4096, marks=on_hopper),
-        pytest.param(128, 8199, 1408, marks=on_hopper),
+        pytest.param(64, 8192, 4096, marks=on_gpu),
+        pytest.param(128, 8199, 1408, marks=on_gpu),
     ],
 )
 def test_one_row_rounds_no_weight(backend, group, outputs, width):
@@ -150,7 +150,7 @@ OTHER_FORMATS = [name for name in FORMATS if name not in ("q8_0", "affine8", "af
         *(combination(format, 3, 9, 256) for format in ("q4_0", "affine3", "q6_k", "nvfp4")),
         combination("q4_k", 40, 9, 2304),
         *(
-            pytest.param(format, rows, 1027, 4352, marks=on_hopper)
+            pytest.param(format, rows, 1027, 4352, marks=on_gpu)
             for format in OTHER_FORMATS
             for rows in (1, 16, 600)
         ),
@@ -204,7 +204,7 @@ def test_gradients_of_a_dense_linear(rows):
     references.assert_gradients(gradients, lambda x, weight: ((x @ weight.T) ** 2).sum(), arrays)
 
 
-@pytest.mark.parametrize("backend", [pytest.param("gpu", marks=on_hopper)])
+@pytest.mark.parametrize("backend", [pytest.param("gpu", marks=on_gpu)])
 def test_float32_sums_do_not_drift_in_a_wide_product(backend):
     rng = np.random.default_rng(0)
     x, weight = (1 + rng.random((rows, 8192), np.float32) for rows in (5, 64))

@@ -7,7 +7,7 @@ import pytest
 
 from gatework import ops
 from tests import references
-from tests.conftest import ON_HOPPER, further, in_all_versions
+from tests.conftest import ON_GPU, further, in_all_versions
 from tests.ops import combination
 
 
@@ -19,7 +19,7 @@ from tests.ops import combination
         in_all_versions((2, 4, 256), 8, "float32", "sigmoid", {"bias": True, "eps": 1e-6}),
         combination((4, 512), 16, "float16", "sigmoid", {"expert_scale": True}),
         combination((5, 64), 1, "float32", "softmax", {"bias": True, "expert_scale": True}),
-        further((4099 if ON_HOPPER else 4, 96), 3, "bfloat16", "sigmoid", {}),
+        further((4099 if ON_GPU else 4, 96), 3, "bfloat16", "sigmoid", {}),
         further((259, 8), 2, "float32", "softmax", {}),
     ],
 )

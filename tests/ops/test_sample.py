@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gatework import ops
-from tests.conftest import further, on_hopper
+from tests.conftest import further, on_gpu
 from tests.ops import combination
 from tests.references import allowed_tokens
 
@@ -36,10 +36,10 @@ def drawn(backend, logits, **settings):
         combination(2, 8200, "float16", 0),
         further(3, 4000, "bfloat16", 7),
         combination(11, 40, "bfloat16", 0),
-        pytest.param(64, 248320, "bfloat16", 50, marks=on_hopper),
-        pytest.param(64, 49155, "float32", 1, marks=on_hopper),
-        pytest.param(64, 248320, "float32", 0, marks=on_hopper),
-        pytest.param(64, 262144, "bfloat16", 5000, marks=on_hopper),
+        pytest.param(64, 248320, "bfloat16", 50, marks=on_gpu),
+        pytest.param(64, 49155, "float32", 1, marks=on_gpu),
+        pytest.param(64, 248320, "float32", 0, marks=on_gpu),
+        pytest.param(64, 262144, "bfloat16", 5000, marks=on_gpu),
     ],
 )
 def test_follows_the_rule(backend, rows, vocabulary, dtype, top_k):

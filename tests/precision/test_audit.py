@@ -7,7 +7,7 @@ from flax import nnx
 import gatework as gw
 from gatework.precision import audit
 from tests.checkpoints import expected, model_of
-from tests.conftest import ON_HOPPER, kernels_runnable
+from tests.conftest import ON_GPU, kernels_runnable
 from tests.precision import measures
 
 NOISE = 1e-4
@@ -35,7 +35,7 @@ def test_a_scale_shared_between_tokens_is_traced_to_its_site():
     assert checks["repeat"].identical and not report.identical
     assert checks["repeat"].first_site is checks["prefill"].first_site is None
     assert checks["batch"].first_site == checks["decode"].first_site == "layers.1.mixer"
-    assert ON_HOPPER or ("backend" not in checks and "every op runs on 'xla'" in report.skipped)
+    assert ON_GPU or ("backend" not in checks and "every op runs on 'xla'" in report.skipped)
 
     alone = np.concatenate([model(row[None]) for row in tokens])
     together = np.asarray(model(np.concatenate([(tokens[-1:] + 1) % model.vocabulary, tokens])))[1:]

@@ -16,8 +16,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
 from gatework.pallas_kernels.arrays import pad_last
-from gatework.pallas_kernels.gpu.hardware import Product, interpreting, multiply, sm_count
+from gatework.pallas_kernels.gpu import copies
+from gatework.pallas_kernels.gpu.hardware import (
+    interpreting,
+    shared_bytes,
+    sm_count,
+    store_transposed,
+)
 from gatework.pallas_kernels.gpu.registers import (
+    TILE_ROWS,
     Ref,
     along,
     iota,
@@ -27,11 +34,11 @@ from gatework.pallas_kernels.gpu.registers import (
     swizzled,
     zeros,
 )
+from gatework.pallas_kernels.gpu.tensor_cores import Product, multiply
 from gatework.pallas_kernels.launch import launcher
 
 _WGMMA = plgpu.Layout.WGMMA
 _KEYS = 64  # in a tile
-_TMA_ROWS = 8  # a swizzled copy takes whole groups of this many rows
 _MOST_QUERIES, _MOST_SUMS = 64, 8192  # for a block; its sums are 64 registers a thread
 _RING_BYTES, _FEWEST_STAGES, _MOST_STAGES = 96 * 1024, 3, 8  # two blocks fit an SM
 _MOST_SPLITS = 66  # more cost the merge what they save
@@ -56,11 +63,12 @@ def _tuning(q: Float[Array, "B T H D"], key_heads: int, slots: int) -> Tuning:
     batch, length, heads, size = q.shape
     wanted = length * heads // key_heads
     most = min(_MOST_QUERIES, pl.next_power_of_2(_MOST_SUMS // size + 1) // 2)
-    queries = min(max(pl.next_power_of_2(wanted), _TMA_ROWS), most)
+    queries = min(max(pl.next_power_of_2(wanted), TILE_ROWS), most)
     blocks = batch * key_heads * pl.cdiv(wanted, queries)
     splits = min(max(sm_count() // blocks, 1), pl.cdiv(slots, _KEYS), _MOST_SPLITS)
-    stages = _RING_BYTES // (_KEYS * size * q.dtype.itemsize)
-    return Tuning(queries, splits, min(max(stages, _FEWEST_STAGES), _MOST_STAGES))
+    tile, others = (n * q.dtype.itemsize for n in (_KEYS * size, queries * (size + _KEYS)))
+    stages = min(max(_RING_BYTES // tile, _FEWEST_STAGES), _MOST_STAGES)
+    return Tuning(queries, splits, min(stages, (shared_bytes() - others) // tile))
 
 
 def _attention(
@@ -76,7 +84,7 @@ def _attention(
     """Query t sits at key `offsets + t`. D is a multiple of 64."""
     (batch, length, heads, size), key_heads = q.shape, k.shape[2]
     k, v = (x.reshape(len(x), -1, key_heads * size) for x in (k, v))
-    k, v = (pad_last(x, _KEYS if x.shape[1] < _KEYS else _TMA_ROWS, 1) for x in (k, v))
+    k, v = (pad_last(x, _KEYS if x.shape[1] < _KEYS else TILE_ROWS, 1) for x in (k, v))
     slots, group = k.shape[1] * (1 if pages is None else pages.shape[1]), heads // key_heads
     work, tuning = _Work(length, group, slots, scale, window), _tuning(q, key_heads, slots)
     rows = q.reshape(batch, length, key_heads, group, size).swapaxes(1, 2)
@@ -147,8 +155,8 @@ def _in_splits(
 
         def first_key(step: Array) -> Array:
             """A tile past the end slides back."""
-            groups = (begin + step) * (_KEYS // _TMA_ROWS)
-            return jnp.minimum(groups, (slots - _KEYS) // _TMA_ROWS) * _TMA_ROWS
+            groups = (begin + step) * (_KEYS // TILE_ROWS)
+            return jnp.minimum(groups, (slots - _KEYS) // TILE_ROWS) * TILE_ROWS
 
         def fetch(step: Array) -> None:
             if pages_ref is None:
@@ -160,8 +168,8 @@ def _in_splits(
                 stage = lax.rem(2 * step + half, jnp.int32(stages))
                 wait = functools.partial(plgpu.barrier_wait, consumed.at[stage])
                 pl.when(2 * step + half >= stages)(wait)
-                source = ref.at[*keys, pl.ds(head * size, size)]
-                plgpu.copy_gmem_to_smem(source, ring.at[stage], loaded.at[stage])
+                window = *keys, pl.ds(head * size, size)
+                copies.fetch(ref, window, ring.at[stage], loaded.at[stage])
 
         def times_tile(turn: Array, right: Ref, plus: Array | None = None) -> Array:
             """Keys times the queries; or with `plus`, transposed values times the weights."""
@@ -170,7 +178,7 @@ def _in_splits(
             left = ring.at[stage] if plus is None else ring.at[stage].T
             [result] = multiply(Product(left, right, plus=plus, transpose_right=True))
             if interpreting():  # its stand-in reads with plain loads, which TMA does not wait for
-                plgpu.commit_smem()
+                copies.commit()
             pl.when(turn + stages < 2 * steps)(lambda: plgpu.barrier_arrive(consumed.at[stage]))
             return result
 
@@ -186,16 +194,15 @@ def _in_splits(
             # This maximum makes the warps meet, so none still reads the last step's weights.
             new_best = jnp.maximum(best, scores.max(axis=0))
             weights = jnp.exp(scores - along(1, new_best, shape, _WGMMA))
-            weights_smem.T[...] = weights.astype(weights_smem.dtype)
-            plgpu.commit_smem()
+            store_transposed(weights_smem, weights)
+            copies.commit()
             fade = jnp.exp(best - new_best)
             out = times_tile(2 * step + 1, weights_smem, out * along(1, fade, out.shape, _WGMMA))
             return new_best, masses * along(1, fade, shape, _WGMMA) + weights, out
 
         @pl.when(lax.axis_index("group") == 0)
         def _() -> None:
-            own = q_ref.at[row, head, pl.ds(first_query, queries)]
-            plgpu.copy_gmem_to_smem(own, q_smem, q_loaded)
+            copies.fetch(q_ref, (row, head, pl.ds(first_query, queries)), q_smem, q_loaded)
             plgpu.barrier_wait(q_loaded)
             best = zeros((queries,), _WGMMA.reduce(0)) + _HIDDEN
             running = best, zeros(shape), zeros((size, queries))
@@ -209,6 +216,7 @@ def _in_splits(
         @pl.when(lax.axis_index("group") == 1)
         def _() -> None:
             pl.loop(0, steps)(fetch)
+            copies.finish_fetching()
 
     blocks = splits, batch * key_heads * tiles
     return plgpu.kernel(

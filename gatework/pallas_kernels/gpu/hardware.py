@@ -1,22 +1,23 @@
-"""Hardware features that JAX's GPU interpreter lacks, each with a stand-in for it.
+"""What the GPU offers a kernel, and stand-ins for what JAX's GPU interpreter lacks.
 
 The stand-ins read and write the same data at the same points of the barrier protocol, so
 race detection still covers the kernels that use them.
 """
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import math
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from gatework import internals
-from gatework.pallas_kernels.gpu.registers import Layout, Ref, load, zeros
+from gatework.pallas_kernels.gpu.registers import Layout, Ref, load
 
-_H100_SMS = 132
+# With no GPU, kernels lower as for an H100.
+_H100 = {"core_count": 132, "shared_memory_per_block_optin": 227 * 1024}
+_MOSAIC_BYTES = 3 * 1024  # of shared memory, for barriers and for sums across warps
 
 
 def interpreting() -> bool:
@@ -24,10 +25,41 @@ def interpreting() -> bool:
     return isinstance(internals.interpreter_parameters(), plgpu.InterpretGPUParams)
 
 
-def sm_count() -> int:
-    """The GPU's number of SMs. With no GPU, that of an H100, so that kernels still lower."""
+def is_hopper() -> bool:
+    """Whether kernels may use TMA, `wgmma` and clusters. Otherwise they keep to Ampere's."""
+    return internals.gpu_architecture() == (9, 0)
+
+
+def attribute(name: str) -> int:
     device = jax.local_devices()[0]
-    return device.core_count if device.platform == "gpu" else _H100_SMS
+    return getattr(device, name) if device.platform == "gpu" else _H100[name]
+
+
+def sm_count() -> int:
+    return attribute("core_count")
+
+
+def shared_bytes() -> int:
+    """What a block may take for its own buffers."""
+    return attribute("shared_memory_per_block_optin") - _MOSAIC_BYTES
+
+
+def size_of(buffers: object) -> int:
+    return sum(jnp.dtype(x.dtype).itemsize * math.prod(x.shape) for x in jax.tree.leaves(buffers))
+
+
+def move_registers(count: int, action: Literal["increase", "decrease"]) -> None:
+    """Between warpgroups. Without a Hopper, each keeps an equal share."""
+    if is_hopper():
+        plgpu.set_max_registers(count, action=action)
+
+
+def store_transposed(ref: Ref, value: Array) -> None:
+    """From the tensor cores' layout. Before Hopper no instruction does it, so lanes swap first."""
+    value = value.astype(ref.dtype)
+    if not (is_hopper() or interpreting()):
+        value = plgpu.layout_cast(value, plgpu.Layout.WGMMA_TRANSPOSED)
+    ref.T[...] = value
 
 
 def load_as(ref: Ref, shape: tuple[int, ...], layout: Layout) -> Array:
@@ -35,53 +67,6 @@ def load_as(ref: Ref, shape: tuple[int, ...], layout: Layout) -> Array:
     if interpreting():
         return ref[...].reshape(shape)
     return load(ref.reshape(shape), layout)
-
-
-class Product(NamedTuple):
-    """`plus + left @ right`. `right` is in shared memory; `left` is there or in registers."""
-
-    left: Ref | Float[Array, "m k"]
-    right: Ref
-    plus: Float[Array, "m n"] | None = None
-    transpose_right: bool = False
-
-
-def multiply(*products: Product) -> list[Float[Array, "m n"]]:
-    """Issues the products together on the tensor cores and waits for their float32 results."""
-    starts = [_initial_sums(product) for product in products]
-    if interpreting():
-        return [start + _dot(product) for start, product in zip(starts, products, strict=True)]
-
-    def issue(accumulators: list[Ref]) -> None:
-        for accumulator, (left, right, _, transpose) in zip(accumulators, products, strict=True):
-            plgpu.wgmma(accumulator, left, right.transpose((1, 0)) if transpose else right)
-
-    return pl.run_state(issue)([plgpu.ACC.init(start) for start in starts])
-
-
-def accumulate(sums: Float[Array, "m n"], pairs: Iterable[tuple[Any, Ref]]) -> Float[Array, "m n"]:
-    """Adds each `left @ right.T`. Each pair is prepared while the one before is multiplied."""
-    if interpreting():
-        return sum((_dot(Product(*pair, transpose_right=True)) for pair in pairs), sums)
-
-    def issue(accumulator: Ref) -> None:
-        for left, right in pairs:
-            plgpu.wgmma(accumulator, left, right.transpose((1, 0)))
-            plgpu.wgmma_wait(1)
-
-    return pl.run_state(issue)(plgpu.ACC.init(sums))
-
-
-def _initial_sums(product: Product) -> Float[Array, "m n"]:
-    if product.plus is not None:
-        return product.plus
-    columns = product.right.shape[0 if product.transpose_right else 1]
-    return zeros((product.left.shape[0], columns))
-
-
-def _dot(product: Product) -> Float[Array, "m n"]:
-    left, right = product.left[...].astype(jnp.float32), product.right[...].astype(jnp.float32)
-    return jnp.dot(left, right.T if product.transpose_right else right, precision="highest")
 
 
 class ClusterMemory(NamedTuple):

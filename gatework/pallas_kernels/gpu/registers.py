@@ -16,6 +16,7 @@ type Layout = Any
 WARPS = 4  # in a warpgroup
 LANES = 32  # in a warp
 SWIZZLE_BYTES = 128  # the widest swizzle
+TILE_ROWS = 8  # of swizzled memory
 
 
 def options(**settings: Any) -> plgpu.CompilerParams:
@@ -25,10 +26,13 @@ def options(**settings: Any) -> plgpu.CompilerParams:
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike, within: int = 0) -> Ref:
     """Shared memory as the tensor cores read it, copied from an array with `within` columns."""
-    size = jnp.dtype(dtype).itemsize
-    columns = math.gcd(SWIZZLE_BYTES // size, shape[-1], within)
-    transforms = plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(columns * size)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    columns = math.gcd(SWIZZLE_BYTES // jnp.dtype(dtype).itemsize, shape[-1], within)
+    return plgpu.SMEM(shape, dtype, transforms=tiled_and_swizzled(columns, dtype))
+
+
+def tiled_and_swizzled(columns: int, dtype: DTypeLike) -> tuple[Any, Any]:
+    swizzle = plgpu.SwizzleTransform(columns * jnp.dtype(dtype).itemsize)  # type: ignore[abstract]
+    return plgpu.TilingTransform((TILE_ROWS, columns)), swizzle  # type: ignore[abstract]
 
 
 def tiled(tiles: tuple[tuple[int, ...], ...], warps: int, lanes: tuple[int, ...]) -> Layout:

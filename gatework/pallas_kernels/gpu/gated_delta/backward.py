@@ -17,9 +17,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array, DTypeLike, Float
 
-from gatework.pallas_kernels.arrays import pad_last
+from gatework.pallas_kernels.arrays import pad_last, round_up
+from gatework.pallas_kernels.gpu import copies
 from gatework.pallas_kernels.gpu.gated_delta.chunked import chunked, in_whole_tiles, with_new_values
 from gatework.pallas_kernels.gpu.gated_delta.matrices import (
     BETA,
@@ -29,13 +30,15 @@ from gatework.pallas_kernels.gpu.gated_delta.matrices import (
     TO_END,
     below_diagonal,
     decay_between,
+    head_window,
     join_heads,
     tile_along,
 )
 from gatework.pallas_kernels.gpu.gated_delta.recurrent import key_head
 from gatework.pallas_kernels.gpu.gated_delta.walk import Chunk, Walked, walk
-from gatework.pallas_kernels.gpu.hardware import Product, multiply
+from gatework.pallas_kernels.gpu.hardware import shared_bytes, size_of
 from gatework.pallas_kernels.gpu.registers import Ref, along, load, options, store, swizzled
+from gatework.pallas_kernels.gpu.tensor_cores import Product, multiply
 from gatework.pallas_kernels.launch import launcher
 
 _WGMMA = plgpu.Layout.WGMMA
@@ -65,6 +68,22 @@ def _step_back(scale: float, chunk: Chunk, d_state: Array) -> tuple[Array, Array
     return multiply(Product(recalled, keys, plus=d_state))[0], d_surprise
 
 
+def _buffers(key_size: int, value_size: int, dtype: DTypeLike) -> tuple[Any, ...]:
+    return (
+        [swizzled((CHUNK, key_size), dtype)] * 2,
+        [swizzled((CHUNK, value_size), dtype)] * 4,
+        [swizzled((value_size, key_size), dtype)] * 2,
+        plgpu.SMEM((4, CHUNK), jnp.float32),
+        swizzled((2, *TILE), dtype),
+    )
+
+
+def has_room(k: Array, v: Array) -> bool:
+    """Whether this GPU's shared memory holds a chunk and two states."""
+    key_size, value_size = (round_up(x.shape[-1], CHUNK) for x in (k, v))
+    return size_of(_buffers(key_size, value_size, v.dtype)) <= shared_bytes()
+
+
 def _chunk_gradients(
     q: Float[Array, "#B T Hk K"],
     k: Float[Array, "#B T Hk K"],
@@ -86,17 +105,14 @@ def _chunk_gradients(
         row, chunk, head = (lax.axis_index(name) for name in ("batch", "chunk", "head"))
         tokens, sums = pl.ds(chunk * CHUNK, CHUNK), sums_ref.at[row, head, chunk]
 
-        def window(ref: Ref, head: Array, size: int) -> Ref:
-            return ref.at[row if ref.shape[0] > 1 else 0, tokens, pl.ds(head * size, size)]
-
         source = key_head(head, key_heads, heads, tiled)
         for ref, smem in zip(key_refs, key_smem, strict=True):
-            plgpu.copy_gmem_to_smem(window(ref, source, key_size), smem, loaded)
+            copies.fetch(ref, head_window(ref, row, tokens, source, key_size), smem, loaded)
         for ref, smem in zip(value_refs, value_smem, strict=True):
-            plgpu.copy_gmem_to_smem(window(ref, head, value_size), smem, loaded)
-        plgpu.copy_gmem_to_smem(gates_ref.at[row, head, chunk], gate, loaded)
+            copies.fetch(ref, head_window(ref, row, tokens, head, value_size), smem, loaded)
+        copies.fetch(gates_ref, (row, head, chunk), gate, loaded)
         for ref, smem in zip(state_refs, state_smem, strict=True):
-            plgpu.copy_gmem_to_smem(ref.at[row, chunk, head], smem, states_loaded)
+            copies.fetch(ref, (row, chunk, head), smem, states_loaded)
         (queries, keys), (values, d_out, new, d_surprise) = key_smem, value_smem
         state, d_state = state_smem
 
@@ -108,8 +124,7 @@ def _chunk_gradients(
 
         def send(value: Array, buffer: Ref, target: Ref) -> None:
             buffer[...] = value.astype(dtype)
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(buffer, window(target, head, value.shape[1]))
+            copies.send(buffer, target.at[head_window(target, row, tokens, head, value.shape[1])])
 
         plgpu.barrier_wait(loaded)
         d_beta = (wide(d_surprise) * wide(values)).sum(axis=1)
@@ -128,7 +143,7 @@ def _chunk_gradients(
         ending = d_decay.sum(axis=1)
         store(sums.at[_STARTING], d_decay.sum(axis=0))
         tiles[0], tiles[1] = d_scores.astype(dtype), d_overlaps.astype(dtype)
-        plgpu.commit_smem()
+        copies.commit()
 
         plgpu.barrier_wait(states_loaded)
         by_recall, by_state = multiply(Product(d_surprise, state), Product(new, d_state))
@@ -149,7 +164,7 @@ def _chunk_gradients(
         parts = (pl.ds(first, CHUNK) for first in range(0, value_size, CHUNK))
         through = sum((wide(state.at[part]) * wide(d_state.at[part])).sum(axis=1) for part in parts)
         store(sums.at[_THROUGH], through * gate[FROM_START, CHUNK - 1])
-        plgpu.wait_smem_to_gmem(0)
+        copies.wait_until_sent()
 
     sizes = key_size, key_size, value_size
     return plgpu.kernel(
@@ -159,11 +174,7 @@ def _chunk_gradients(
             jax.ShapeDtypeStruct((batch, heads, chunks, len(_SUMS), CHUNK), jnp.float32),
         ],
         scratch_types=(
-            [swizzled((CHUNK, key_size), dtype)] * 2,
-            [swizzled((CHUNK, value_size), dtype)] * 4,
-            [swizzled((value_size, key_size), dtype)] * 2,
-            plgpu.SMEM((4, CHUNK), jnp.float32),
-            swizzled((2, *TILE), dtype),
+            *_buffers(key_size, value_size, dtype),
             plgpu.Barrier(num_arrivals=7),
             plgpu.Barrier(num_arrivals=2),
         ),

@@ -19,7 +19,7 @@ from gatework.pallas_kernels.gpu.gated_delta.matrices import (
     gates_of,
 )
 from gatework.pallas_kernels.gpu.gated_delta.walk import Chunk, walk
-from gatework.pallas_kernels.gpu.hardware import Product, multiply
+from gatework.pallas_kernels.gpu.tensor_cores import Product, multiply
 from gatework.pallas_kernels.launch import launcher
 
 

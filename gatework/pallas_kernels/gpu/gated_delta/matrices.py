@@ -1,6 +1,7 @@
 """What a chunk of the gated delta rule needs that does not depend on the state."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float
 
+from gatework.pallas_kernels.gpu import copies
 from gatework.pallas_kernels.gpu.gated_delta.recurrent import key_head
-from gatework.pallas_kernels.gpu.hardware import Product, multiply
 from gatework.pallas_kernels.gpu.registers import Ref, along, iota, load, options, swizzled
+from gatework.pallas_kernels.gpu.tensor_cores import Product, multiply
 
 CHUNK = 64
 TILE = (CHUNK, CHUNK)
@@ -55,7 +57,7 @@ def _invert(minus_a: Ref, inverse_smem: Ref, first: Array) -> Float[Array, "64 6
     for level in range(1, 6):
         half = inverse.astype(jnp.float16)
         inverse_smem[...] = half
-        plgpu.commit_smem()
+        copies.commit()
         (left,) = multiply(Product(half, minus_a))
         (corners,) = multiply(Product(left.astype(jnp.float16), inverse_smem))
         inverse = jnp.where(apart >> level == 1, corners, inverse)
@@ -78,10 +80,8 @@ def chunk_matrices(
         row, chunk, head = (lax.axis_index(name) for name in ("batch", "chunk", "head"))
         tokens, source = pl.ds(chunk * CHUNK, CHUNK), key_head(head, key_heads, heads, tiled)
         for ref, smem in (q_ref, q_smem), (k_ref, k_smem):
-            columns = pl.ds(source * key_size, key_size)
-            window = ref.at[row if ref.shape[0] > 1 else 0, tokens, columns]
-            plgpu.copy_gmem_to_smem(window, smem, loaded)
-        plgpu.copy_gmem_to_smem(gates_ref.at[row, head, chunk], gates_smem, loaded)
+            copies.fetch(ref, head_window(ref, row, tokens, source, key_size), smem, loaded)
+        copies.fetch(gates_ref, (row, head, chunk), gates_smem, loaded)
         plgpu.barrier_wait(loaded)
 
         overlaps, scores = multiply(
@@ -95,9 +95,8 @@ def chunk_matrices(
         )
         minus_a[...] = lower.astype(jnp.float16)
         out_smem[:CHUNK] = _invert(minus_a, inverse_smem, lower).astype(k.dtype)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(out_smem, out_ref.at[row, head, chunk])
-        plgpu.wait_smem_to_gmem(0)
+        copies.send(out_smem, out_ref.at[row, head, chunk])
+        copies.wait_until_sent()
 
     return plgpu.kernel(
         delta_matrices_kernel,
@@ -115,6 +114,11 @@ def chunk_matrices(
         grid_names=("batch", "chunk", "head"),
         compiler_params=options(approx_math=True),
     )(join_heads(q), join_heads(k), gates)
+
+
+def head_window(ref: Ref, row: Array, tokens: pl.Slice, head: Array, size: int) -> tuple[Any, ...]:
+    """One head's part of joined heads. A single row stands for all."""
+    return row if ref.shape[0] > 1 else 0, tokens, pl.ds(head * size, size)
 
 
 def join_heads(x: Float[Array, "B T H D"]) -> Float[Array, "B T H*D"]:

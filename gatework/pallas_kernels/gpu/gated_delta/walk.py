@@ -15,12 +15,20 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, DTypeLike, Float
 
-from gatework.pallas_kernels.gpu.gated_delta.matrices import CHUNK, TILE, join_heads, tile_along
+from gatework.pallas_kernels.gpu import copies
+from gatework.pallas_kernels.gpu.gated_delta.matrices import (
+    CHUNK,
+    TILE,
+    head_window,
+    join_heads,
+    tile_along,
+)
 from gatework.pallas_kernels.gpu.gated_delta.recurrent import key_head
-from gatework.pallas_kernels.gpu.registers import Ref, load, options, swizzled
+from gatework.pallas_kernels.gpu.hardware import is_hopper, shared_bytes, size_of, store_transposed
+from gatework.pallas_kernels.gpu.registers import Ref, load, options, store, swizzled
 
 _WGMMA = plgpu.Layout.WGMMA
-_STAGES = 3  # chunks in flight
+_MOST_STAGES = 3  # chunks in flight
 
 
 class Chunk(NamedTuple):
@@ -66,6 +74,22 @@ def walk(
     key_heads, key_size = k.shape[2:]
     value_size, dtype = v.shape[3], v.dtype
 
+    def ring(stages: int) -> Chunk:
+        return Chunk(
+            swizzled((stages, 2 * CHUNK, key_size), dtype),
+            swizzled((stages, *TILE), dtype),
+            plgpu.SMEM((stages, 4, CHUNK), jnp.float32),
+            swizzled((stages, 2 * CHUNK, CHUNK), dtype),
+        )
+
+    # Without TMA, states go out straight from the registers.
+    staged = keep is not None and is_hopper()
+    outgoing = (
+        swizzled((2, *TILE), dtype),
+        swizzled((CHUNK, key_size), keep or dtype) if staged else None,
+    )
+    stages = min((shared_bytes() - size_of(outgoing)) // size_of(ring(1)), _MOST_STAGES)
+
     def delta_walk_kernel(*refs: Ref) -> None:
         q_ref, k_ref, v_ref, gates_ref, matrices_ref, state_ref, out_ref, final_ref = refs[:8]
         *kept_ref, rings, out_smem, kept_smem, loaded, consumed = refs[8:]
@@ -74,50 +98,55 @@ def walk(
         value_columns = pl.ds(head * value_size + own_values.start, CHUNK)
 
         def place(turn: Array) -> tuple[Array, Array, Chunk]:
-            stage = lax.rem(jnp.int32(turn), jnp.int32(_STAGES))
+            stage = lax.rem(jnp.int32(turn), jnp.int32(stages))
             chunk = chunks - 1 - turn if backwards else turn
             return chunk, stage, Chunk(*(ring.at[stage] for ring in rings))
 
         def fetch(turn: Array) -> None:
             chunk, stage, buffers = place(turn)
             tokens = pl.ds(chunk * CHUNK, CHUNK)
-            pl.when(turn >= _STAGES)(lambda: plgpu.barrier_wait(consumed.at[stage]))
-            columns = pl.ds(key_head(head, key_heads, heads, tiled) * key_size, key_size)
-            copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=loaded.at[stage])
+            pl.when(turn >= stages)(lambda: plgpu.barrier_wait(consumed.at[stage]))
+            source = key_head(head, key_heads, heads, tiled)
+            copy = functools.partial(copies.fetch, barrier=loaded.at[stage])
             for half, ref in enumerate((k_ref, q_ref)):
-                window = ref.at[row if ref.shape[0] > 1 else 0, tokens, columns]
-                copy(window, buffers.keys_and_queries.at[pl.ds(half * CHUNK, CHUNK)])
-            copy(v_ref.at[row, tokens, value_columns], buffers.values)
-            copy(gates_ref.at[row, head, chunk], buffers.gates)
-            copy(matrices_ref.at[row, head, chunk], buffers.matrices)
+                buffer = buffers.keys_and_queries.at[pl.ds(half * CHUNK, CHUNK)]
+                copy(ref, head_window(ref, row, tokens, source, key_size), buffer)
+            copy(v_ref, (row, tokens, value_columns), buffers.values)
+            copy(gates_ref, (row, head, chunk), buffers.gates)
+            copy(matrices_ref, (row, head, chunk), buffers.matrices)
 
-        def send(value: Array, buffer: Ref, target: Ref, transpose: bool = False) -> None:
-            # Two buffers alternate, so one store may stay in flight.
-            plgpu.wait_smem_to_gmem(1, wait_read_only=True)
-            (buffer.T if transpose else buffer)[...] = value.astype(buffer.dtype)
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(buffer, target)
+        def keep_state(state: Array, target: Ref) -> None:
+            if not staged:
+                store(target, state.astype(target.dtype))
+                return
+            copies.wait_until_sent(1, only_read=True)
+            kept_smem[...] = state.astype(target.dtype)
+            copies.send(kept_smem, target)
 
         def advance(turn: Array, state: Float[Array, "64 K"]) -> Float[Array, "64 K"]:
             chunk, stage, buffers = place(turn)
             if keep:
-                send(state, kept_smem, kept_ref[0].at[row, chunk, head, own_values])
+                keep_state(state, kept_ref[0].at[row, chunk, head, own_values])
             plgpu.barrier_wait(loaded.at[stage])
             state, out = step(buffers, state)
-            target = out_ref.at[row, pl.ds(chunk * CHUNK, CHUNK), value_columns]
-            send(out, out_smem.at[0 if keep else turn & 1], target, transpose=True)
-            pl.when(turn + _STAGES < chunks)(lambda: plgpu.barrier_arrive(consumed.at[stage]))
+            # Two buffers alternate, so one copy may stay in flight.
+            buffer = out_smem.at[0 if staged else turn & 1]
+            copies.wait_until_sent(1, only_read=True)
+            store_transposed(buffer, out)
+            copies.send(buffer, out_ref.at[row, pl.ds(chunk * CHUNK, CHUNK), value_columns])
+            pl.when(turn + stages < chunks)(lambda: plgpu.barrier_arrive(consumed.at[stage]))
             return state
 
         @pl.when(group == 0)
         def _() -> None:
             start = load(state_ref.at[row, head, own_values], _WGMMA)
             final_ref[row, head, own_values] = lax.fori_loop(0, chunks, advance, start)
-            plgpu.wait_smem_to_gmem(0)
+            copies.wait_until_sent()
 
         @pl.when(group == 1)
         def _() -> None:
             pl.loop(0, chunks)(fetch)
+            copies.finish_fetching()
 
     v, state = join_heads(v), state.swapaxes(2, 3)
     out_type = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (v, state)]
@@ -127,16 +156,10 @@ def walk(
         delta_walk_kernel,
         out_type=out_type,
         scratch_types=(
-            Chunk(
-                swizzled((_STAGES, 2 * CHUNK, key_size), dtype),
-                swizzled((_STAGES, *TILE), dtype),
-                plgpu.SMEM((_STAGES, 4, CHUNK), jnp.float32),
-                swizzled((_STAGES, 2 * CHUNK, CHUNK), dtype),
-            ),
-            swizzled((2, *TILE), dtype),
-            swizzled((CHUNK, key_size), keep) if keep else None,
-            plgpu.Barrier(num_arrivals=5, num_barriers=_STAGES),
-            plgpu.Barrier(num_barriers=_STAGES),
+            ring(stages),
+            *outgoing,
+            plgpu.Barrier(num_arrivals=5, num_barriers=stages),
+            plgpu.Barrier(num_barriers=stages),
         ),
         grid=(batch, heads, value_size // CHUNK),
         grid_names=("batch", "head", "part"),

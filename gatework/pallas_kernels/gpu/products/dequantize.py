@@ -5,7 +5,8 @@ then subtracted. Results are exact because the compiler fuses each product with 
 interpreter does not, so it takes the plain float32 route to the same values.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -21,12 +22,23 @@ from jaxtyping import Array, DTypeLike, Float, UInt16, UInt32
 from gatework import internals
 from gatework.formats.packed.protocol import PackedFormat
 from gatework.formats.packing import TILE_WORDS, slots_of, slots_of_run
+from gatework.pallas_kernels.gpu import ptx
 from gatework.pallas_kernels.gpu.hardware import interpreting
 from gatework.pallas_kernels.gpu.registers import Layout, along, iota
 
 _WGMMA = plgpu.Layout.WGMMA
 # (x & mask) | pattern in one instruction, where ptxas would use two.
 _MASK_AND_SET = "lop3.b32 $0, $1, {}, {}, 0xEA;"
+_FROM_FP8 = (
+    "{{ .reg .b16 w0, w1, c0, c1; .reg .b32 both; mov.b32 {{w0, w1}}, $1; "
+    "cvt.rn.f16x2.e4m3x2 both, w{}; mov.b32 {{c0, c1}}, both; cvt.f32.f16 $0, c{}; }}"
+)
+# From each word's top four bits. Three bits lower, the magnitude is a float16 over 2**14.
+_FP4_TO_HALVES = (
+    "{ .reg .b32 x, power; shr.b32 x, $1, 3; and.b32 x, x, 0x0E000E00; "
+    "lop3.b32 x, $1, 0x80008000, x, 0xEA; mov.b32 power, 0x74007400; mul.f16x2 $0, x, power; }"
+)
+_FROM_HALVES = "{{ .reg .b16 c0, c1; mov.b32 {{c0, c1}}, $1; cvt.f32.f16 $0, c{}; }}"
 
 
 def group_values(
@@ -64,11 +76,37 @@ def elements(
         places = iota(words[0].shape, words[0].ndim - 1, layout)
         yield from map(format.element, slots_of_run([x.astype(jnp.int32) for x in words], places))
     elif not format.integers:
-        yield from map(format.element, slots_of(words, format.bits))
+        yield from _small_floats(words, format, layout)
     else:
         for shift in range(0, 16, format.bits):
             raised, power = plus_power(words, shift, format.bits, "float32", layout)
             yield raised - (power + format.zero_code)
+
+
+def _small_floats(
+    words: UInt16[Array, "*shape"], format: PackedFormat, layout: Layout
+) -> Iterator[Float[Array, "*shape"]]:
+    """Two at a time, by way of float16, where the card allows."""
+    dtype, has_fp8 = getattr(format, "dtype", None), internals.gpu_architecture() >= (8, 9)
+    if interpreting() or not (
+        dtype == jnp.float4_e2m1fn or (dtype == jnp.float8_e4m3fn and has_fp8)
+    ):
+        yield from map(format.element, slots_of(words, format.bits))
+        return
+
+    def both_words(shift: int, pair: ir.Value) -> list[ir.Value]:
+        if format.bits == 8:
+            return [_run(_FROM_FP8.format(word, shift // 8), pair) for word in (0, 1)]
+        nibble = arith.shli(pair, ptx.int32(12 - shift))
+        halves = _run(_FP4_TO_HALVES, nibble)
+        return [_run(_FROM_HALVES.format(word), halves) for word in (0, 1)]
+
+    for shift in range(0, 16, format.bits):
+        yield _by_pairs(functools.partial(both_words, shift), words, "float32", layout)
+
+
+def _run(instruction: str, source: ir.Value) -> ir.Value:
+    return llvm.inline_asm(source.type, [source], instruction, "=r,r")
 
 
 def plus_power(
@@ -91,14 +129,22 @@ def plus_power(
     # Mosaic would take a register's two words apart to shift them, at twice the instructions.
     def both_words(pair: ir.Value) -> list[ir.Value]:
         def run(instruction: str, right_by: int = 0) -> ir.Value:
-            source = arith.shrui(pair, mgpu.c(right_by, pair.type))
-            return llvm.inline_asm(pair.type, [source], instruction, "=r,r")
+            return _run(instruction, arith.shrui(pair, ptx.int32(right_by)))
 
         if bits == 8:
             return [run(f"prmt.b32 $0, $1, {pattern}, 0x76{shift // 8 + at}4;") for at in (0, 2)]
         if dtype.itemsize == 2:
             return [run(_MASK_AND_SET.format(mask * 0x10001, pattern * 0x10001), shift)]
         return [run(_MASK_AND_SET.format(mask << shift, pattern), at) for at in (0, 16)]
+
+    return _by_pairs(both_words, words, dtype, layout), power
+
+
+def _by_pairs(
+    both_words: Callable[[ir.Value], list[ir.Value]], words: Array, dtype: DTypeLike, layout: Layout
+) -> Array:
+    """`both_words` takes a register of two words, and gives the registers of their values."""
+    dtype = jnp.dtype(dtype)
 
     def converted(register: ir.Value) -> ir.Value:
         (count,), int32 = ir.VectorType(register.type).shape, ir.IntegerType.get_signless(32)
@@ -116,7 +162,7 @@ def plus_power(
         registers = np.vectorize(converted, otypes=[object])(words.registers)
         return internals.from_registers(registers, words.layout)
 
-    return each_register(words), power
+    return each_register(words)
 
 
 def in_pieces(x: Float[Array, "*shape"]) -> list[Float[Array, "*shape"]]:

@@ -3,12 +3,11 @@
 The kernel computes the transposed product. The weights are then the tensor cores' left operand,
 which may come from registers, and the rows are the right one, which may be only 8 wide. The kernel
 is persistent: each SM has one block, which loops over work items. In a block one warpgroup issues
-the TMA copies, and two workers each dequantize and multiply half of the outputs.
+the copies, and two workers each dequantize and multiply half of the outputs.
 """
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -22,7 +21,16 @@ from jaxtyping import Array, DTypeLike, Float, Int32
 from gatework.formats import Quantized
 from gatework.formats.packing import RUN, TILE_WORDS
 from gatework.pallas_kernels.arrays import pad_last, round_up
-from gatework.pallas_kernels.gpu.hardware import accumulate, interpreting, sm_count
+from gatework.pallas_kernels.gpu import copies
+from gatework.pallas_kernels.gpu.hardware import (
+    interpreting,
+    is_hopper,
+    move_registers,
+    shared_bytes,
+    size_of,
+    sm_count,
+    store_transposed,
+)
 from gatework.pallas_kernels.gpu.products.by_row import each_row
 from gatework.pallas_kernels.gpu.products.dequantize import elements, group_values, in_pieces
 from gatework.pallas_kernels.gpu.products.factors import (
@@ -43,9 +51,9 @@ from gatework.pallas_kernels.gpu.products.tiling import (
     tiling_for,
 )
 from gatework.pallas_kernels.gpu.registers import Ref, along, load, options, store, swizzled, zeros
+from gatework.pallas_kernels.gpu.tensor_cores import accumulate
 
 _WGMMA = plgpu.Layout.WGMMA
-_SHARED_BYTES = 224 * 1024  # of the 227 KiB that a block may have
 _WORKER_REGISTERS, _FETCHER_REGISTERS = 232, 40  # for each thread
 
 
@@ -83,7 +91,8 @@ def linear(
 ) -> Float[Array, "rows out"]:
     if len(x) == 1:
         return each_row(x, weight[None], None, dtype)[0]
-    most = most_rows(x.dtype, weight) * (1 if needs_float32(x.dtype, weight) else 2)
+    doubles = is_hopper() and not needs_float32(x.dtype, weight)
+    most = most_rows(x.dtype, weight) * (2 if doubles else 1)
     rows = min(max(pl.next_power_of_2(len(x)), FEWEST_ROWS), most)
     return _in_tiles(pad_last(x, rows, 1), weight[None], None, rows, dtype)[: len(x)]
 
@@ -101,7 +110,7 @@ def grouped(
 @functools.partial(jax.jit, static_argnames=("rows", "dtype"))
 def _in_tiles(x: Array, weight: Stack, plan: _Plan, rows: int, dtype: DTypeLike) -> Array:
     dtype, tiling = jnp.dtype(dtype), tiling_for(rows, len(x) // rows, x.dtype, weight)
-    # TMA fills the last stage and block with zeros, but needs arrays of whole tiles.
+    # A copy fills the last stage and block with zeros, but needs arrays of whole tiles.
     width = max(round_up(x.shape[1], fewest_columns(weight)), tiling.step)
     height = max(pl.cdiv(weight.shape[1], 8) * 8, WORKERS * tiling.outputs)
     xs = in_pieces(pad_last(x, width)) if needs_float32(x.dtype, weight) else [pad_last(x, width)]
@@ -160,8 +169,8 @@ def _launch(
             [plgpu.SMEM((stages, block, window.entries), x.dtype) for x, window in pairs],
         )
 
-    sizes = [math.prod(ring.shape) * ring.dtype.itemsize for ring in jax.tree.leaves(buffers(1))]
-    stages = min((_SHARED_BYTES - WORKERS * rows * 128) // sum(sizes), tiling.stages)
+    on_the_way_out = swizzled((WORKERS, rows, 64), dtype or jnp.bfloat16)
+    stages = min((shared_bytes() - size_of(on_the_way_out)) // size_of(buffers(1)), tiling.stages)
 
     def product_kernel(sources: _Operands, plan_refs: Any, *refs: Any) -> None:
         out_ref, rings, outgoing, loaded, consumed = refs
@@ -188,7 +197,7 @@ def _launch(
                 wait_until_free(round * steps + index)
 
                 def copy(source: Ref, ring: Ref, *window: Any) -> None:
-                    plgpu.copy_gmem_to_smem(source.at[window], ring.at[stage], loaded.at[stage])
+                    copies.fetch(source, window, ring.at[stage], loaded.at[stage])
 
                 copy(sources.matrix, rings.matrix, *own, pl.ds(at * words, words))
                 for *ends, held in zip(sources.factors, rings.factors, windows, strict=True):
@@ -208,7 +217,7 @@ def _launch(
                 )
                 plgpu.barrier_wait(loaded.at[stage])
                 sums = _add(sums, _slabs(own, split * steps + index, weight, tiling), own.x)
-                plgpu.commit_smem()  # orders these loads before TMA's next write to the stage
+                copies.commit()  # orders these loads before TMA's next write to the stage
                 plgpu.barrier_arrive(consumed.at[stage])
                 return sums
 
@@ -218,21 +227,20 @@ def _launch(
                 store(out_ref.at[split, tile, pl.ds(first_output, each)], sums)
                 return
             for at in range(0, each, 64):
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                outgoing.at[worker].T[...] = sums[at : at + 64].astype(dtype)
-                plgpu.commit_smem()
+                copies.wait_until_sent(only_read=True)
+                store_transposed(outgoing.at[worker], sums[at : at + 64])
                 target = out_ref.at[pl.ds(tile * rows, rows), pl.ds(first_output + at, 64)]
-                plgpu.copy_smem_to_gmem(outgoing.at[worker], target)
+                copies.send(outgoing.at[worker], target)
 
         @pl.when(worker < WORKERS)
         def _() -> None:
-            plgpu.set_max_registers(_WORKER_REGISTERS, action="increase")
+            move_registers(_WORKER_REGISTERS, "increase")
             pl.loop(0, rounds)(compute)
-            plgpu.wait_smem_to_gmem(0)
+            copies.wait_until_sent()
 
         @pl.when(worker == WORKERS)
         def _() -> None:
-            plgpu.set_max_registers(_FETCHER_REGISTERS, action="decrease")
+            move_registers(_FETCHER_REGISTERS, "decrease")
             pl.loop(0, rounds)(fetch)
             pl.loop(rounds * steps, rounds * steps + stages)(wait_until_free)
 
@@ -245,8 +253,8 @@ def _launch(
         out_type=out_type,
         scratch_types=(
             buffers(stages),
-            swizzled((WORKERS, rows, 64), dtype or jnp.bfloat16),
-            plgpu.Barrier(num_arrivals=len(sizes), num_barriers=stages),
+            on_the_way_out,
+            plgpu.Barrier(num_arrivals=len(jax.tree.leaves(arrays)), num_barriers=stages),
             plgpu.Barrier(num_arrivals=WORKERS, num_barriers=stages),
         ),
         grid=(grid,),

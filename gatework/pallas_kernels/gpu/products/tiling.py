@@ -8,7 +8,7 @@ from jaxtyping import Array, DTypeLike, Float
 
 from gatework.formats import Quantized
 from gatework.formats.packing import PLANAR_BITS
-from gatework.pallas_kernels.gpu.hardware import sm_count
+from gatework.pallas_kernels.gpu.hardware import is_hopper, shared_bytes, sm_count
 
 type Stack = Float[Array, "E out in"] | Quantized
 
@@ -18,6 +18,7 @@ WORKERS = 2  # warpgroups that multiply
 _FEWEST_FACTORS = 8  # in a copy
 _MEMORY_BOUND_ROWS = 32  # a tile of up to this many rows waits for memory, not for arithmetic
 _MOST_EXPERT_ROWS = 128
+_MOST_PORTABLE_ROWS = 64  # without a Hopper, workers cannot take the fetcher's registers
 _MOST_SPLITS = 8
 
 # An H100's speeds, for the estimate that chooses a tiling.
@@ -42,8 +43,10 @@ def needs_float32(x: DTypeLike, weight: Stack) -> bool:
 
 
 def most_rows(x: DTypeLike, weight: Stack) -> int:
-    """In an expert's tile, which may be partly empty. A single weight takes twice as many."""
-    return _MEMORY_BOUND_ROWS if needs_float32(x, weight) else _MOST_EXPERT_ROWS
+    """In an expert's tile, which may be partly empty. A Hopper gives one weight twice as many."""
+    if needs_float32(x, weight):
+        return _MEMORY_BOUND_ROWS
+    return _MOST_EXPERT_ROWS if is_hopper() else _MOST_PORTABLE_ROWS
 
 
 def is_sliced(weight: Stack) -> bool:
@@ -51,7 +54,7 @@ def is_sliced(weight: Stack) -> bool:
 
 
 def fewest_columns(weight: Stack) -> int:
-    """In a copy. TMA moves rows of whole 16 bytes, and the tensor cores read 128."""
+    """In a copy. It moves rows of whole 16 bytes, and the tensor cores read 128."""
     return 128 if is_sliced(weight) else 64
 
 
@@ -70,24 +73,36 @@ def tiling_for(rows: int, tiles: int, x: DTypeLike, weight: Stack) -> Tiling:
         base = usual._replace(step=512, slab=128, stages=3)
     else:
         base = usual._replace(step=256, slab=128)
-    step = base.step
-    while step > usual.step and step > inputs:
-        step //= 2
-    base = base._replace(step=max(step, group, fewest_columns(weight)), slab=max(base.slab, group))
+    least = max(group, fewest_columns(weight))
+
+    def fitted(outputs: int) -> Tiling:
+        """With a step no longer than a row, and room for two stages and the results."""
+        column = WORKERS * outputs * _weight_bytes(weight) + 2 * rows
+        room, step = shared_bytes() - WORKERS * rows * 128, base.step
+        while step > max(usual.step, inputs) or (step > least and 2 * step * column > room):
+            step //= 2
+        step = max(step, least)
+        return base._replace(outputs=outputs, step=step, slab=min(max(base.slab, group), step))
+
+    wide = _MEMORY_BOUND_ROWS < rows <= _MOST_EXPERT_ROWS
     tilings = (
-        base._replace(outputs=outputs, splits=splits)
-        for outputs in ((128, 64) if _MEMORY_BOUND_ROWS < rows <= _MOST_EXPERT_ROWS else (64,))
+        tiling._replace(splits=splits)
+        for tiling in map(fitted, (128, 64) if wide else (64,))
         for splits in range(1, _MOST_SPLITS + 1)
-        if pl.cdiv(inputs, base.step) % splits == 0
+        if pl.cdiv(inputs, tiling.step) % splits == 0
     )
     return min(tilings, key=lambda tiling: _nanoseconds(tiling, tiles, weight))
+
+
+def _weight_bytes(weight: Stack) -> float:
+    return weight.bits / 8 if isinstance(weight, Quantized) else 2
 
 
 def _nanoseconds(tiling: Tiling, tiles: int, weight: Stack) -> float:
     """A rough estimate."""
     _, outputs, inputs = weight.shape
     block = WORKERS * tiling.outputs
-    weight_bytes = weight.bits / 8 if isinstance(weight, Quantized) else 2
+    weight_bytes = _weight_bytes(weight)
     waves = pl.cdiv(tiles * pl.cdiv(outputs, block) * tiling.splits, sm_count())
     each_weight = max(weight_bytes / _SM_BYTES_PER_NS, 2 * tiling.rows / _SM_FLOPS_PER_NS)
     busiest_sm = waves * block * inputs / tiling.splits * each_weight

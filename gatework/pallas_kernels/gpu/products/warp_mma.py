@@ -16,14 +16,11 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, BFloat16, Float32
 
 from gatework import internals
+from gatework.pallas_kernels.gpu.ptx import int32, multiply_add
 from gatework.pallas_kernels.gpu.registers import LANES, Layout
 
 _QUAD = 4
 _TWO_ONES = 0x3F803F80  # in bfloat16
-_MULTIPLY = (
-    "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-    "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
-)
 
 type _Pairs = list[ir.Value]  # bfloat16 values, two to a register
 
@@ -47,16 +44,12 @@ def group_sums(
         rows = [_pairs(slots) for slots in zip(*(w.registers.flat for w in weights), strict=True)]
         x = _pairs([slot.registers.item() for slot in xs])
         starts = [vector.extract(register, [], [0]) for register in zeros.registers.flat]
-        rows.append([_int(_TWO_ONES)] * len(x))
+        rows.append([int32(_TWO_ONES)] * len(x))
         starts.append(mgpu.c(0, ir.F32Type.get()))
         *sums, total = _dots(rows, starts, x, tiles=shape[2])
         return tuple(_array(values, shape, reduced) for values in (sums, [total] * len(sums)))
 
     return on_tensor_cores(list(weights), list(xs), zeros)
-
-
-def _int(value: int) -> ir.Value:
-    return mgpu.c(value, ir.IntegerType.get_signless(32))
 
 
 def _pairs(registers: Sequence[ir.Value]) -> _Pairs:
@@ -73,11 +66,11 @@ def _array(values: list[ir.Value], shape: tuple[int, ...], layout: Layout) -> mg
 
 
 def _dots(rows: list[_Pairs], starts: list[ir.Value], x: _Pairs, tiles: int) -> list[ir.Value]:
-    lane = arith.remui(utils.thread_idx(), _int(LANES))
-    quad, within = arith.divui(lane, _int(_QUAD)), arith.remui(lane, _int(_QUAD))
+    lane = arith.remui(utils.thread_idx(), int32(LANES))
+    quad, within = arith.divui(lane, int32(_QUAD)), arith.remui(lane, int32(_QUAD))
     # A quad's lanes hold two columns each of its row of results.
-    holder = arith.addi(arith.subi(lane, within), arith.divui(quad, _int(2)))
-    odd = arith.cmpi(arith.CmpIPredicate.eq, arith.remui(quad, _int(2)), _int(1))
+    holder = arith.addi(arith.subi(lane, within), arith.divui(quad, int32(2)))
+    odd = arith.cmpi(arith.CmpIPredicate.eq, arith.remui(quad, int32(2)), int32(1))
 
     def diagonal(even_column: ir.Value, odd_column: ir.Value) -> ir.Value:
         operands = [arith.select(odd, odd_column, even_column), holder]
@@ -86,8 +79,8 @@ def _dots(rows: list[_Pairs], starts: list[ir.Value], x: _Pairs, tiles: int) -> 
 
     sums: list[ir.Value] = []
     for group in range(_QUAD // tiles):  # the instruction sums over a whole quad
-        mine = arith.cmpi(arith.CmpIPredicate.eq, arith.divui(within, _int(tiles)), _int(group))
-        masked = [arith.select(mine, pair, _int(0)) for pair in x]
+        mine = arith.cmpi(arith.CmpIPredicate.eq, arith.divui(within, int32(tiles)), int32(group))
+        masked = [arith.select(mine, pair, int32(0)) for pair in x]
         found = []
         for first in range(0, len(rows), 2):
             second = min(first + 1, len(rows) - 1)
@@ -99,11 +92,7 @@ def _dots(rows: list[_Pairs], starts: list[ir.Value], x: _Pairs, tiles: int) -> 
 
 
 def _multiply(upper: _Pairs, lower: _Pairs, x: _Pairs, results: list[ir.Value]) -> list[ir.Value]:
-    float32 = ir.F32Type.get()
-    four = llvm.StructType.get_literal([float32] * 4)
     for n in range(0, len(x), 2):
-        operands = [upper[n], lower[n], upper[n + 1], lower[n + 1], x[n], x[n + 1], *results]
-        kinds = ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4)
-        packed = llvm.inline_asm(four, operands, _MULTIPLY, kinds, has_side_effects=True)
-        results = [llvm.extractvalue(float32, packed, [index]) for index in range(4)]
+        left = upper[n], lower[n], upper[n + 1], lower[n + 1]
+        results = multiply_add(ir.BF16Type.get(), left, x[n : n + 2], results)
     return results

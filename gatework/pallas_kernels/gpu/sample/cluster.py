@@ -1,9 +1,11 @@
 """Top-k, top-p and min-p sampling.
 
 A cluster of blocks holds one row on the chip: logits in registers, weights in shared memory.
+Without clusters, one block reads a row that is too long for it again in every pass.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +14,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
-from gatework.pallas_kernels.arrays import INT_MAX, in_sorting_order, ordered_bits, pad_last
-from gatework.pallas_kernels.gpu.hardware import ClusterMemory, interpreting
+from gatework.pallas_kernels.arrays import (
+    INT_MAX,
+    in_sorting_order,
+    ordered_bits,
+    pad_last,
+    round_up,
+)
+from gatework.pallas_kernels.gpu.hardware import ClusterMemory, interpreting, is_hopper
 from gatework.pallas_kernels.gpu.registers import (
     LANES,
     WARPS,
@@ -23,8 +31,9 @@ from gatework.pallas_kernels.gpu.registers import (
     options,
     row_per_warp,
 )
-from gatework.pallas_kernels.gpu.sample.draw import FLOAT_TINY, Slab, draw
+from gatework.pallas_kernels.gpu.sample.draw import draw
 from gatework.pallas_kernels.gpu.sample.search import Exchange
+from gatework.pallas_kernels.gpu.sample.slabs import FLOAT_TINY, Held, Slab, Slabs, Streamed
 
 _THREADS = WARPS * LANES
 _MAX_BLOCKS = 8  # the largest portable cluster
@@ -72,11 +81,12 @@ def sample(
         logits = jnp.take_along_axis(logits, kept[..., None, None], axis=1, mode="clip")
     rows, tiles = logits.shape[:2]
     blocks = min(pl.next_power_of_2(pl.cdiv(tiles, _TILES_FOR_ONE_BLOCK)), _MAX_BLOCKS)
-    groups = 4 if blocks > 1 else 2
+    groups, streams = 4 if blocks > 1 else 2, blocks > 1 and not is_hopper()
     if interpreting() and blocks > 1:
         blocks, groups = 2, 1  # the interpreter deadlocks on many more warpgroups than cores
-    span = pl.cdiv(tiles, blocks * groups)
-    shape, layout = (span, WARPS, LANES), row_per_warp()
+    blocks = 1 if streams else blocks
+    span, layout = pl.cdiv(tiles, blocks * groups), row_per_warp()
+    span = round_up(span, _SLAB_TILES) if streams else span
     mailbox_shape = (2, max(4 * groups * WARPS, LANES))  # up to four values from each warp
 
     def sample_kernel(
@@ -93,27 +103,32 @@ def sample(
         row = lax.axis_index("row")
         mailbox = ClusterMemory(mailbox_smem, stand_in_ref.at[row], "block")
         exchange = Exchange(mailbox, barrier, blocks, groups)
-        # The last window is moved back to stay in bounds, and masks its neighbour's tiles.
         owned = (exchange.block * groups + exchange.group) * span
-        start = jnp.minimum(owned, tiles - span)
 
-        def slab(first: int) -> Slab:
-            size = min(_SLAB_TILES, span - first)
+        def slab(first: Any, size: int = _SLAB_TILES) -> Slab:
+            # A slab past the end is moved back to stay in bounds, and masks its neighbour's tiles.
+            start = jnp.minimum(owned + first, tiles - size)
 
             def positions() -> Array:
-                tiles = [start + first + index for index in range(size)]
+                tiles = [start + index for index in range(size)]
                 tiles = tiles if kept_ref is None else [kept_ref[row, tile] for tile in tiles]
                 warp, lane = (iota((1, WARPS, LANES), axis, layout) for axis in (1, 2))
                 within = (warp * LANES + lane).astype(jnp.float32)
                 return jnp.concatenate([within + (n * _THREADS).astype(jnp.float32) for n in tiles])
 
-            x = load(logits_ref.at[row, pl.ds(start + first, size)], layout).astype(jnp.float32)
+            x = load(logits_ref.at[row, pl.ds(start, size)], layout).astype(jnp.float32)
             x = jnp.where(jnp.abs(x) < FLOAT_TINY, 0.0, x)
-            mine = iota(x.shape, 0, layout) >= owned - start - first
+            mine = iota(x.shape, 0, layout) >= owned + first - start
             x = jnp.where((x == x) & mine, x, -jnp.inf)
-            return Slab(x, weights_smem.at[exchange.group, pl.ds(first, size)], positions)
+            weights = None if streams else weights_smem.at[exchange.group, pl.ds(first, size)]
+            return Slab(x, weights, positions)
 
-        slabs = [slab(first) for first in range(0, span, _SLAB_TILES)]
+        slabs: Slabs[Slab]
+        if streams:
+            slabs = Streamed(lambda index: slab(index * _SLAB_TILES), span // _SLAB_TILES)
+        else:
+            firsts = range(0, span, _SLAB_TILES)
+            slabs = Held([slab(first, min(_SLAB_TILES, span - first)) for first in firsts])
         settings = [settings_ref[index, row] for index in range(4)]
         drawn = draw(exchange, slabs, settings, top_k, cuts_nucleus, slack)
 
@@ -126,6 +141,12 @@ def sample(
 
         exchange.leave()
 
+    barrier: Any = plgpu.Barrier(num_arrivals=groups)
+    axes: dict[str, Any] = {"grid": (rows, 1), "grid_names": ("row", "block")}
+    if blocks > 1:
+        barrier = plgpu.ClusterBarrier(collective_axes=("block",), num_arrivals=groups)
+        axes = {"grid": (rows,), "grid_names": ("row",)}
+        axes |= {"cluster": (blocks,), "cluster_names": ("block",)}
     tokens, _ = plgpu.kernel(
         sample_kernel,
         out_type=(
@@ -133,16 +154,13 @@ def sample(
             jax.ShapeDtypeStruct((rows, blocks, *mailbox_shape), jnp.float32),
         ),
         scratch_types=(
-            plgpu.SMEM((groups, *shape), jnp.float32),
+            None if streams else plgpu.SMEM((groups, span, WARPS, LANES), jnp.float32),
             plgpu.SMEM(mailbox_shape, jnp.float32),
-            plgpu.ClusterBarrier(collective_axes=("block",), num_arrivals=groups),
+            barrier,
         ),
-        grid=(rows,),
-        grid_names=("row",),
-        cluster=(blocks,),
-        cluster_names=("block",),
         num_threads=groups,
         thread_name="group",
         compiler_params=options(),
+        **axes,
     )(logits, settings, kept, labels)
     return tokens

@@ -1,20 +1,20 @@
-"""Draws a token from a row of logits on the chip, with no sort.
+"""Draws a token from a row of logits, with no sort.
 
 Each cut of the sorted row (the k-th place, the drawn token, the end of the nucleus) is a search.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from gatework.pallas_kernels.arrays import from_ordered_bits, ordered_bits
-from gatework.pallas_kernels.gpu.registers import Ref, load, row_per_warp, store
+from gatework.pallas_kernels.gpu.registers import load, row_per_warp, store
 from gatework.pallas_kernels.gpu.sample.search import Bracket, Exchange, Terms, narrow
-
-FLOAT_TINY = float(jnp.finfo(jnp.float32).tiny)
+from gatework.pallas_kernels.gpu.sample.slabs import FLOAT_TINY, Slab, Slabs
 
 _FLOAT_MAX = float(jnp.finfo(jnp.float32).max)
 _PAST_EVERY_POSITION = 2**18
@@ -23,30 +23,20 @@ _PAST_EVERY_POSITION = 2**18
 _NEGLIGIBLE_GAP, _LIKELY_GAP = 30.0, 10.0
 
 
-class Slab(NamedTuple):
-    """A few tiles of the row. No value is NaN or subnormal."""
-
-    values: Float[Array, "tiles 4 32"]
-    weights_ref: Ref
-    positions: Callable[[], Float[Array, "tiles 4 32"]]
-
-    def weights(self) -> Float[Array, "tiles 4 32"]:
-        return load(self.weights_ref, row_per_warp())
-
-    def at_or_above(self, pivot: Array) -> Array:
-        # The interpreter would flush a subnormal threshold.
-        threshold = from_ordered_bits(pivot)
-        return self.values >= jnp.where(pivot > 0, jnp.maximum(threshold, FLOAT_TINY), threshold)
-
-
 class _Row:
-    def __init__(self, exchange: Exchange, slabs: Sequence[Slab], temperature: Array) -> None:
-        self.exchange, self.slabs, self.temperature = exchange, slabs, temperature
-        self.turn = jnp.int32(0)
-        (self.best,) = exchange.max(self.next_turn(), ([slab.values] for slab in slabs))
+    def __init__(self, exchange: Exchange, slabs: Slabs[Slab], temperature: Array) -> None:
+        self.exchange, self.temperature, self.turn = exchange, temperature, jnp.int32(0)
+        (self.best,) = exchange.max(self.next_turn(), slabs, lambda slab: [slab.values])
         self.sharpness = 1.0 / jnp.maximum(temperature, FLOAT_TINY)
-        for slab in slabs:
+        self.slabs = slabs.map(self._weighed)
+
+    def _weighed(self, slab: Slab) -> Slab:
+        if slab.weights_ref is not None:
             store(slab.weights_ref, self.weight(slab.values))
+        return slab
+
+    def sum(self, terms: Terms[Slab]) -> list[Array]:
+        return self.exchange.sum(self.next_turn(), self.slabs, terms)
 
     def next_turn(self) -> Array:
         turn, self.turn = self.turn, self.turn + 1
@@ -58,27 +48,31 @@ class _Row:
     def weight_at(self, bits: Array) -> Array:
         return self.weight(from_ordered_bits(bits))
 
-    def counts(self, pivots: Sequence[Array]) -> Terms:
-        return ([slab.at_or_above(p).astype(jnp.float32) for p in pivots] for slab in self.slabs)
+    def counts(self, pivots: Sequence[Array], slab: Slab) -> list[Array]:
+        return [slab.at_or_above(pivot).astype(jnp.float32) for pivot in pivots]
 
-    def masses(self, pivots: Sequence[Array]) -> Terms:
-        for slab, counts in zip(self.slabs, self.counts(pivots), strict=True):
-            weights = slab.weights()
-            # Not a select: the compare and the multiply-add then run on different pipelines.
-            yield [count * weights for count in counts]
+    def masses(self, pivots: Sequence[Array], slab: Slab) -> list[Array]:
+        counts, kept = self.counts(pivots, slab), slab.weights_ref
+        weights = self.weight(slab.values) if kept is None else load(kept, row_per_warp())
+        # Not a select: the compare and the multiply-add then run on different pipelines.
+        return [count * weights for count in counts]
 
     def search(
         self,
         bracket: Bracket,
         target: Array | float,
-        at_or_above: Callable[[Sequence[Array]], Terms],
+        at_or_above: Callable[[Sequence[Array], Any], list[Array]],
         settled: Callable[[Bracket], Array],
-        by_value: bool = True,
+        positions: Slabs[Array] | None = None,
     ) -> Bracket:
-        likely = _LIKELY_GAP * self.temperature if by_value else None
-        self.turn, bracket = narrow(
-            self.exchange, self.turn, bracket, target, at_or_above, settled, likely
-        )
+        """Among the logits, unless it is given positions."""
+
+        def totals(turn: Array, pivots: Sequence[Array]) -> list[Array]:
+            slabs: Slabs[Any] = positions or self.slabs
+            return self.exchange.sum(turn, slabs, functools.partial(at_or_above, pivots))
+
+        likely = None if positions else _LIKELY_GAP * self.temperature
+        self.turn, bracket = narrow(totals, self.turn, bracket, target, settled, likely)
         return bracket
 
     def one_token(self, bracket: Bracket) -> Array:
@@ -97,7 +91,7 @@ class _Row:
 
 def draw(
     exchange: Exchange,
-    slabs: Sequence[Slab],
+    slabs: Slabs[Slab],
     settings: Sequence[Array],
     top_k: int,
     cuts_nucleus: bool,
@@ -109,11 +103,16 @@ def draw(
     greedy = (temperature < FLOAT_TINY) | (jnp.abs(row.best) == jnp.inf)
     lightest = jnp.maximum(row.best - _NEGLIGIBLE_GAP * temperature, -_FLOAT_MAX)
     low, high = ordered_bits(jnp.where(greedy, row.best, lightest)), ordered_bits(row.best) + 1
-    terms = (
-        [mass, jnp.where(mass >= min_p, mass, 0.0), *(count if top_k else ())]
-        for (mass,), count in zip(row.masses([low]), row.counts([low]), strict=True)
-    )
-    total, limit, *count = exchange.sum(row.next_turn(), terms)
+
+    def terms(slab: Slab) -> list[Array]:
+        (mass,) = row.masses([low], slab)
+        return [
+            mass,
+            jnp.where(mass >= min_p, mass, 0.0),
+            *row.counts([low] if top_k else [], slab),
+        ]
+
+    total, limit, *count = row.sum(terms)
     whole = Bracket(low, high, total, zero)
     if top_k:
         whole, total = _best(row, Bracket(low, high, count[0], zero), top_k)
@@ -148,7 +147,7 @@ def draw(
 def _best(row: _Row, counted: Bracket, top_k: int) -> tuple[Bracket, Array]:
     """A bracket of masses that holds the `top_k` best tokens, and the mass of those alone."""
     kept = row.search(counted, float(top_k), row.counts, lambda b: b.from_low <= top_k)
-    from_low, from_high = row.exchange.sum(row.next_turn(), row.masses([kept.low, kept.high]))
+    from_low, from_high = row.sum(functools.partial(row.masses, [kept.low, kept.high]))
     with_ties = from_high + (top_k - kept.from_high) * row.weight_at(kept.low)
     total = jnp.where(kept.from_low <= top_k, from_low, jnp.minimum(with_ties, from_low))
     return counted._replace(low=kept.low, from_low=from_low), total
@@ -157,9 +156,11 @@ def _best(row: _Row, counted: Bracket, top_k: int) -> tuple[Bracket, Array]:
 def _or_next(row: _Row, drawn: Bracket, needed: Array) -> Bracket:
     """If `needed`, a bracket of the best value below `drawn`, that counts as one token."""
 
+    def below(slab: Slab) -> list[Array]:
+        return [jnp.where(~slab.at_or_above(drawn.low), slab.values, -jnp.inf)]
+
     def best_below() -> Array:
-        terms = ([jnp.where(~s.at_or_above(drawn.low), s.values, -jnp.inf)] for s in row.slabs)
-        return ordered_bits(row.exchange.max(row.turn, terms)[0])
+        return ordered_bits(row.exchange.max(row.turn, row.slabs, below)[0])
 
     low = lax.cond(needed, best_below, lambda: drawn.low)
     row.turn += needed.astype(jnp.int32)
@@ -174,19 +175,18 @@ def _among_ties(row: _Row, drawn: Bracket, skipped: Array) -> Array:
         within = slab.at_or_above(drawn.low) & ~slab.at_or_above(drawn.high)
         return jnp.where(within, 0.0 - slab.positions(), -jnp.inf)
 
-    tied = [*map(negated_positions, row.slabs)]
+    tied = row.slabs.map(negated_positions)
 
-    def counts(pivots: Sequence[Array]) -> Terms:
-        return ([(x >= p.astype(jnp.float32)).astype(jnp.float32) for p in pivots] for x in tied)
+    def counts(pivots: Sequence[Array], x: Array) -> list[Array]:
+        return [(x >= pivot.astype(jnp.float32)).astype(jnp.float32) for pivot in pivots]
 
     zero = jnp.float32(0)
     everywhere = Bracket(jnp.int32(-_PAST_EVERY_POSITION), jnp.int32(1), zero, zero)
-    rest = row.search(
-        everywhere, skipped + 0.5, counts, lambda b: b.from_high >= skipped, by_value=False
-    )
+    rest = row.search(everywhere, skipped + 0.5, counts, lambda b: b.from_high >= skipped, tied)
     passed = rest.high.astype(jnp.float32)
-    terms = ([x, jnp.where(x < passed, x, -jnp.inf)] for x in tied)
-    first, chosen = row.exchange.max(row.next_turn(), terms)
+    first, chosen = row.exchange.max(
+        row.next_turn(), tied, lambda x: [x, jnp.where(x < passed, x, -jnp.inf)]
+    )
     # Rounding can ask for one more tie than there is, when each is far below the tolerance.
     return -jnp.where(chosen > -jnp.inf, chosen, first)
 

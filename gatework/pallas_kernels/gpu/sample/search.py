@@ -1,10 +1,10 @@
-"""Searches a row that a cluster of blocks holds on the chip, by narrowing a bracket of values.
+"""Searches a row that one block or a cluster of them shares, by narrowing a bracket of values.
 
 A round tries three pivots, with one exchange of sums among all the warps.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -24,9 +24,10 @@ from gatework.pallas_kernels.gpu.registers import (
     load,
     store,
 )
+from gatework.pallas_kernels.gpu.sample.slabs import Slabs
 
-# For each slab of a warpgroup's part of the row, the terms of each result.
-type Terms = Iterable[Sequence[Float[Array, "tiles 4 32"]]]
+# The terms of each result, in one slab.
+type Terms[T] = Callable[[T], Sequence[Float[Array, "tiles 4 32"]]]
 
 # Pivots evenly spaced in value suit logits. Later ones, even in bits, bound the worst case.
 _ROUNDS_BY_VALUE = 12
@@ -39,16 +40,17 @@ class Exchange:
         self.mailbox, self.barrier, self.blocks, self.groups = mailbox, barrier, blocks, groups
         self.block, self.group = lax.axis_index("block"), lax.axis_index("group")
 
-    def sum(self, turn: Array, terms: Terms) -> list[Array]:
-        return self._reduce(turn, terms, jnp.sum, jnp.add, 0.0)
+    def sum[T](self, turn: Array, slabs: Slabs[T], terms: Terms[T]) -> list[Array]:
+        return self._reduce(turn, slabs, terms, jnp.sum, jnp.add, 0.0)
 
-    def max(self, turn: Array, terms: Terms) -> list[Array]:
-        return self._reduce(turn, terms, jnp.max, jnp.maximum, -jnp.inf)
+    def max[T](self, turn: Array, slabs: Slabs[T], terms: Terms[T]) -> list[Array]:
+        return self._reduce(turn, slabs, terms, jnp.max, jnp.maximum, -jnp.inf)
 
     def leave(self) -> None:
         """Waits until no warp of the cluster can still read this block's shared memory."""
-        plgpu.commit_smem()  # for its warpgroup barrier
-        self._synchronize()
+        if self.blocks > 1:
+            plgpu.commit_smem()  # for its warpgroup barrier
+            self._synchronize()
 
     def _synchronize(self) -> None:
         """A barrier over the cluster. A barrier over the warpgroup must come just before it.
@@ -59,17 +61,19 @@ class Exchange:
         plgpu.barrier_arrive(self.barrier)
         plgpu.barrier_wait(self.barrier)
 
-    def _reduce(
+    def _reduce[T](
         self,
         turn: Array,
-        terms: Terms,
+        slabs: Slabs[T],
+        terms: Terms[T],
         reduce: Callable[..., Array],
         combine: Callable[[Array, Array], Array],
         neutral: float,
     ) -> list[Array]:
-        # A slab is finished before the next begins, or the registers would spill.
-        by_slab = ([reduce(tiles, axis=0) for tiles in slab] for slab in terms)
-        by_thread = functools.reduce(lambda a, b: [*map(combine, a, b)], by_slab)
+        by_thread = slabs.fold(
+            lambda slab: [reduce(tiles, axis=0) for tiles in terms(slab)],
+            lambda a, b: [*map(combine, a, b)],
+        )
         partials = [reduce(values, axis=1) for values in by_thread]
         # Turns alternate between two sides: a slow warp may still be reading the last one.
         side, warps = turn & 1, self.groups * WARPS
@@ -94,17 +98,17 @@ class Bracket(NamedTuple):
 
 
 def narrow(
-    exchange: Exchange,
+    totals: Callable[[Array, Sequence[Array]], list[Array]],
     turn: Array,
     bracket: Bracket,
     target: Array | float,
-    at_or_above: Callable[[Sequence[Array]], Terms],
     settled: Callable[[Bracket], Array],
     likely_within: Array | None,
 ) -> tuple[Array, Bracket]:
     """Shrinks the bracket, keeping from_high < target <= from_low, until it is settled.
 
     Args:
+        totals: in some turn, what lies at or above each pivot.
         likely_within: how far below its top a bracket of floats is tried. None for integers.
     """
     last_by_value = turn + _ROUNDS_BY_VALUE
@@ -125,7 +129,7 @@ def narrow(
     def one_round(carry: tuple[Array, Bracket]) -> tuple[Array, Bracket]:
         turn, bracket = carry
         pivots = [pivot_at(quarter, turn, bracket.low, bracket.high) for quarter in (1, 2, 3)]
-        for pivot, total in zip(pivots, exchange.sum(turn, at_or_above(pivots)), strict=True):
+        for pivot, total in zip(pivots, totals(turn, pivots), strict=True):
             raises = (total >= target) & (pivot > bracket.low)
             lowers = ~(total >= target) & (pivot < bracket.high)  # NaN too, or it would never end
             bracket = Bracket(
