@@ -9,6 +9,8 @@ import runpy
 import sys
 import types
 
+import jax
+
 SHARED_KIB = {"8.0": 163, "8.6": 99, "8.9": 99, "9.0": 227, "10.0": 227, "12.0": 99}
 
 
@@ -27,7 +29,7 @@ def lower_as(capability, patch=setattr):
     attribute, shared = hardware.attribute, 1024 * SHARED_KIB[capability]
     patch(utils, "_infer_arch", lambda: tuple(map(int, capability.split("."))))
     patch(core, "_SMEM_SIZE_BOUND", shared)
-    patch(backends, "default_device", lambda: card)
+    patch(backends, "default_device", lambda: jax.config.jax_default_device or card)
     patch(hardware, "attribute", lambda name: shared if "shared" in name else attribute(name))
 
 

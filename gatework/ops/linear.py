@@ -20,7 +20,7 @@ from gatework.pallas_kernels.arrays import round_up
 
 _TPU_COLUMNS = 2**15
 # The kernel dequantizes a weight again for every tile of rows, and XLA once.
-_MOST_ROWS_IN_SLOW_FORMATS, _MOST_ROWS_ON_OTHER_CARDS = 512, 256
+_MOST_ROWS_IN_SLOW_FORMATS, _MOST_ROWS_ON_OTHER_CARDS = 512, 128
 # The kernels pad no axis of x or of the result beyond a multiple of this many elements.
 MOST_PADDING = 256
 

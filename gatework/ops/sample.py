@@ -20,7 +20,7 @@ from gatework.pallas_kernels.varying import varying_like
 type PerRow = float | Float[ArrayLike, "*#batch"]
 
 _KERNEL_VOCABULARY = 2**18
-_ONE_BLOCK_TOKENS, _FEWEST_STREAMED = 8192, 2
+_ONE_BLOCK_TOKENS, _FEWEST_STREAMED = 8192, 16
 _TILE_TOKENS = 1024  # a TPU pads rows to this, and a GPU to a divisor of it
 # Targets shrink by a few ulps, so a mass that reaches one exactly still does after rounding.
 _SLACK = 1 - 2.0**-21

@@ -10,6 +10,7 @@ from gatework import graphs, ops
 from gatework.formats.schemes import quantize_array, scheme
 from gatework.ops.attention import attention
 from gatework.ops.explain import explain
+from gatework.pallas_kernels.gpu.hardware import shared_bytes
 from tests import references
 from tests.conftest import ON_GPU, ON_TPU, in_all_versions, kernels_runnable
 from tests.ops import combination
@@ -99,6 +100,7 @@ def test_kernels_lower_for_a_tpu(op, arrays, options):
 
 
 @pytest.mark.versions
+@pytest.mark.skipif(shared_bytes() < 177 * 1024, reason="it has no room on this card")
 def test_the_gradient_of_the_delta_rule_lowers_to_its_own_kernel():
     def pulled_back(*arrays, backend):
         results, pullback = jax.vjp(functools.partial(ops.gated_delta, backend=backend), *arrays)

@@ -24,7 +24,6 @@ from gatework.pallas_kernels.arrays import pad_last, round_up
 from gatework.pallas_kernels.gpu import copies
 from gatework.pallas_kernels.gpu.hardware import (
     interpreting,
-    is_hopper,
     move_registers,
     shared_bytes,
     size_of,
@@ -39,15 +38,14 @@ from gatework.pallas_kernels.gpu.products.factors import (
     scale_and_bias,
 )
 from gatework.pallas_kernels.gpu.products.tiling import (
-    FEWEST_ROWS,
     WORKERS,
     Stack,
     Tiling,
     fewest_columns,
     fewest_factors,
     is_sliced,
-    most_rows,
     needs_float32,
+    rows_of_one_weight,
     tiling_for,
 )
 from gatework.pallas_kernels.gpu.registers import Ref, along, load, options, store, swizzled, zeros
@@ -91,9 +89,7 @@ def linear(
 ) -> Float[Array, "rows out"]:
     if len(x) == 1:
         return each_row(x, weight[None], None, dtype)[0]
-    doubles = is_hopper() and not needs_float32(x.dtype, weight)
-    most = most_rows(x.dtype, weight) * (2 if doubles else 1)
-    rows = min(max(pl.next_power_of_2(len(x)), FEWEST_ROWS), most)
+    rows = rows_of_one_weight(len(x), x.dtype, weight)
     return _in_tiles(pad_last(x, rows, 1), weight[None], None, rows, dtype)[: len(x)]
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, DTypeLike, Float
@@ -43,10 +44,29 @@ def needs_float32(x: DTypeLike, weight: Stack) -> bool:
 
 
 def most_rows(x: DTypeLike, weight: Stack) -> int:
-    """In an expert's tile, which may be partly empty. A Hopper gives one weight twice as many."""
+    """In an expert's tile, which may be partly empty."""
     if needs_float32(x, weight):
         return _MEMORY_BOUND_ROWS
     return _MOST_EXPERT_ROWS if is_hopper() else _MOST_PORTABLE_ROWS
+
+
+def rows_of_one_weight(count: int, x: DTypeLike, weight: Stack) -> int:
+    """In a tile. A Hopper takes twice an expert's, if that leaves room for two stages."""
+    most = most_rows(x, weight)
+    if most == _MOST_EXPERT_ROWS and _has_room(2 * most, 64, _least_step(weight), weight):
+        most *= 2
+    return min(max(pl.next_power_of_2(count), FEWEST_ROWS), most)
+
+
+def _least_step(weight: Stack) -> int:
+    return max(getattr(weight, "group_size", 0), fewest_columns(weight))
+
+
+def _has_room(rows: int, outputs: int, step: int, weight: Stack) -> bool:
+    """For two stages, and the results on their way out."""
+    factors = 16 * (len(jax.tree.leaves(weight)) - 1)
+    stage = WORKERS * outputs * (step * _weight_bytes(weight) + factors) + 2 * rows * step
+    return 2 * stage + WORKERS * rows * 128 <= shared_bytes()
 
 
 def is_sliced(weight: Stack) -> bool:
@@ -73,13 +93,12 @@ def tiling_for(rows: int, tiles: int, x: DTypeLike, weight: Stack) -> Tiling:
         base = usual._replace(step=512, slab=128, stages=3)
     else:
         base = usual._replace(step=256, slab=128)
-    least = max(group, fewest_columns(weight))
 
     def fitted(outputs: int) -> Tiling:
-        """With a step no longer than a row, and room for two stages and the results."""
-        column = WORKERS * outputs * _weight_bytes(weight) + 2 * rows
-        room, step = shared_bytes() - WORKERS * rows * 128, base.step
-        while step > max(usual.step, inputs) or (step > least and 2 * step * column > room):
+        step, least = base.step, _least_step(weight)
+        while step > max(usual.step, inputs) or (
+            step > least and not _has_room(rows, outputs, step, weight)
+        ):
             step //= 2
         step = max(step, least)
         return base._replace(outputs=outputs, step=step, slab=min(max(base.slab, group), step))
