@@ -48,6 +48,8 @@ class Precision:
         accumulator: (format, every). The running sum of each product with a matrix is rounded
             after each `every` terms, and at its end.
         seed: makes every format here round stochastically.
+        invariant: a token's logits have the same bits however it is batched, padded, prefilled
+            or decoded.
     """
 
     rounding: Rounding = "once"
@@ -58,6 +60,7 @@ class Precision:
     weights: ByGlob = dataclasses.field(default_factory=dict)
     accumulator: tuple[FormatLike, int] | None = None
     seed: int | None = None
+    invariant: bool = False
 
     def __post_init__(self) -> None:
         if self.rounding not in ROUNDINGS:
@@ -75,6 +78,24 @@ class Precision:
         }
         for name, value in fields.items():
             object.__setattr__(self, name, value)
+        if not isinstance(self.invariant, bool):
+            raise TypeError(f"Precision: invariant={self.invariant!r} must be True or False.")
+        if self.invariant and (obstacle := self._against_invariance()):
+            raise ValueError(
+                f"Precision: invariant=True cannot hold, since {obstacle}. Leave one out."
+            )
+
+    def _against_invariance(self) -> str | None:
+        rounded = {glob.rstrip("*").rpartition(".")[2] for glob, f in self.sites.items() if f}
+        if self.state != "float32" or any(word.endswith("state") for word in rounded):
+            return "a state's format rounds after each call, and so after each decoded token"
+        if any(word.endswith("pattern") for word in rounded):
+            return "a rounded pattern is summed in an order that XLA chooses"
+        return (
+            "an accumulator's runs are summed in an order that XLA chooses"
+            if self.accumulator
+            else None
+        )
 
     def _checked(self, field: str, format: Any, glob: str = "") -> FormatLike:
         format = frozen(format)

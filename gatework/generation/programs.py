@@ -21,8 +21,8 @@ from gatework.generation.scores import Scores, likeliest, scored
 from gatework.generation.steering import History, Penalties, Rules, extended, steered
 from gatework.layers import Cache, Decoder, caches
 from gatework.layers.caches import Rows
-from gatework.layers.calls import COMPILER_OPTIONS
-from gatework.layers.mesh import Split, on_mesh
+from gatework.layers.calls import COMPILER_OPTIONS, as_configured
+from gatework.layers.mesh import Split
 from gatework.layers.pages import Table, in_pages, with_table
 from gatework.layers.patching import Tap, tap_for
 from gatework.layers.state import refusing_state
@@ -75,8 +75,8 @@ def program_of(structure: Any, step: Callable[..., Any], **settings: Any) -> Any
     def program(weights: list[Array], *arguments: Any) -> Any:
         progress.compiling.begin()  # this runs only while it is traced
         whole = structure.unflatten(weights)
-        mesh = (whole[0] if isinstance(whole, tuple) else whole).mesh
-        return on_mesh(mesh, on_whole, whole, *arguments)
+        model = whole[0] if isinstance(whole, tuple) else whole
+        return as_configured(model, on_whole, whole, *arguments)
 
     program.__name__ = step.__name__
     return jax.jit(program, compiler_options=COMPILER_OPTIONS, **settings)

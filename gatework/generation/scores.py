@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -30,10 +29,12 @@ def blank_scores(rows: int, k: int, vocabulary: int) -> Scores:
 
 def scored(k: int, logits: Float[Array, "B vocabulary"], tokens: Int32[Array, " B"]) -> Scores:
     logits = in_sorting_order(logits)  # NaN counts as -inf, as it does for the sampler
-    total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    # In the steps of `log_softmax`, so that these are the bits of `gw.log_probs`.
+    peak = logits.max(axis=-1, keepdims=True)
+    total = jnp.log(jnp.exp(logits - peak).sum(axis=-1, keepdims=True))
     chosen = jnp.take_along_axis(logits, tokens[:, None], axis=-1)
     best, places = likeliest(logits, k) if k else (logits[:, :0], tokens[:, None][:, :0])
-    return Scores((chosen - total)[:, 0], places, best - total)
+    return Scores((chosen - peak - total)[:, 0], places, best - peak - total)
 
 
 def likeliest(

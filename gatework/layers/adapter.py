@@ -1,6 +1,5 @@
 """A low-rank adapter, which a linear layer or a stack of experts adds to its product."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,14 +8,21 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from gatework import ops
 from gatework.formats.floats import wide
 from gatework.layers.weights import Blank
+from gatework.ops.backends import invariant
 
 # Set where state cannot be carried, as in generation. Adapters then drop nothing.
 without_dropout = jax.make_user_context(False)
 
 _KEYS = "threefry2x32"  # whatever JAX's default is, since the key is saved
-_times = functools.partial(jnp.einsum, "...i,oi->...o", precision="highest")
+
+
+def _times(x: Array, weight: Array) -> Array:
+    if invariant.value:
+        return ops.linear(x, weight)
+    return jnp.einsum("...i,oi->...o", x, weight, precision="highest")
 
 
 class Settings(NamedTuple):

@@ -13,6 +13,7 @@ from gatework.layers.caches import Cache
 from gatework.layers.mesh import for_caller, on_mesh
 from gatework.layers.narrowing import narrowed
 from gatework.layers.padding import Packing
+from gatework.ops.invariance import invariantly
 
 if TYPE_CHECKING:
     from gatework.layers.decoder import Decoder
@@ -60,8 +61,15 @@ def patched_program[R](function: Callable[..., R], **jit_options: Any) -> Callab
 
 def on_its_mesh[R](model: "Decoder", function: Callable[..., R], *arrays: Any) -> R:
     """A cache only goes back to the model, so it stays on the model's mesh. The rest does not."""
-    results = on_mesh(model.mesh, function, *arrays)
+    results = as_configured(model, function, *arrays)
     return jax.tree.map(lambda x: x if _is_cache(x) else for_caller(x), results, is_leaf=_is_cache)
+
+
+def as_configured[R](model: "Decoder", function: Callable[..., R], *arrays: Any) -> R:
+    """Traces a whole program on the model's mesh, and invariantly if its policy says so."""
+    if model.precision.invariant:
+        function = functools.partial(invariantly, function)
+    return on_mesh(model.mesh, function, *arrays)
 
 
 def _is_cache(value: object) -> bool:

@@ -25,7 +25,7 @@ from gatework.layers.patching import PatchLike
 from gatework.layers.placement import placement
 from gatework.layers.run import Run, Tap
 from gatework.ops import checks
-from gatework.ops.backends import Backend, compiled_apart, default_device
+from gatework.ops.backends import Backend, compiled_apart, default_device, invariant
 
 type TokensLike = Int[ArrayLike, "B T"] | Float[ArrayLike, "B T hidden"]
 type Shared = dict[str, Visible]
@@ -195,7 +195,8 @@ class Decoder(nnx.Module):
         checks.shape("logits", "x", x, hidden, "[..., hidden]")
         current = jax.sharding.get_abstract_mesh()
         on_own_mesh = self.mesh is None or current == self.mesh.abstract_mesh
-        inside = tap is not None or (checks.is_traced(x) and on_own_mesh)
+        as_configured = on_own_mesh and (invariant.value or not self.precision.invariant)
+        inside = tap is not None or (checks.is_traced(x) and as_configured)
         return self._logits(x, tap) if inside else _lens(self, x)
 
     def _logits(self, x: Array, tap: Tap | None = None) -> Array:

@@ -20,7 +20,7 @@ from gatework.layers.mesh import Split
 from gatework.layers.norm import RMSNorm
 from gatework.layers.run import Run
 from gatework.layers.weights import Blank
-from gatework.ops.backends import Backend
+from gatework.ops.backends import Backend, invariant
 from gatework.ops.convolution import History
 from gatework.ops.prepare_delta import Inputs, from_convolved, prepare_delta
 
@@ -157,7 +157,7 @@ def _lagging(
 
 
 def _delta_rule(backend: Backend, inputs: Inputs, state: Array) -> tuple[Array, Array]:
-    if inputs.q.shape[1] != 1:
+    if inputs.q.shape[1] != 1 or invariant.value:
         return ops.gated_delta(*inputs, initial_state=state, backend=backend)
     q, k, v, g, beta = (y[:, 0] for y in inputs)
     out, state = ops.gated_delta_step(q, k, v, g, beta, state, backend=backend)

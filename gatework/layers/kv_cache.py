@@ -11,6 +11,8 @@ from gatework.formats.stored import Stored
 from gatework.layers.caches import ByRow
 from gatework.layers.mesh import Split
 from gatework.layers.run import Run
+from gatework.ops.attention import PAGE
+from gatework.ops.backends import invariant
 
 HEADS = "batch - heads"
 
@@ -77,15 +79,17 @@ class Ring(KVCache):
         if offsets is None or slots < self.window:
             return super().append(new, run, split)
         updated = self._written(new, run.positions % slots, run)
-        if run.length == 1 and slots == self.window:
+        if run.length == 1 and slots == self.window and not invariant.value:
             # The ring now holds exactly this token's window, and attention ignores its order.
             last = jnp.minimum(offsets, slots - 1)
             return Visible(updated.keys, updated.values, last, None), updated
 
         # Early queries need entries that this piece overwrote. So they get the old ring in order,
         # and the piece after it.
-        held = jnp.minimum(offsets, slots)
-        from_piece = jnp.arange(slots + run.length) - held[:, None]
+        # For one order of summation, a key keeps the place in its tile that it has with no cache.
+        tile = PAGE if invariant.value else 1
+        held = offsets - jnp.maximum(offsets - slots, 0) // tile * tile
+        from_piece = jnp.arange(slots + tile - 1 + run.length) - held[:, None]
         sources = jnp.where(
             from_piece < 0, (offsets[:, None] + from_piece) % slots, slots + from_piece
         )

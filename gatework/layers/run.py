@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int32, PRNGKeyArray, Shaped
 
@@ -17,7 +18,7 @@ from gatework.formats.vocabulary import FormatLike
 from gatework.layers.linear import Projection, require_matrix
 from gatework.layers.placement import Placement, placement
 from gatework.layers.sites import policy_in_layer, weight_path
-from gatework.ops.backends import Backend
+from gatework.ops.backends import Backend, invariant
 
 # A value's tokens lie as in the residual stream, or "spread" into their own rows. A "state" has
 # one value for each row.
@@ -58,6 +59,8 @@ class Run:
     @property
     def positions(self) -> Int32[Array, "#B T"]:
         steps = jnp.arange(self.length)[None]
+        if invariant.value and self.offsets is None:  # or XLA would compute their sines itself
+            return lax.optimization_barrier(steps)
         return steps if self.offsets is None else self.offsets[:, None] + steps
 
     @property

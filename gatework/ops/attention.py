@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int32
 from gatework import internals
 from gatework.formats.floats import wide
 from gatework.formats.stored import Rows, Stored, values_of
-from gatework.ops.backends import AMPERE, HOPPER, TPU, Backend, kernels
+from gatework.ops.backends import AMPERE, HOPPER, TPU, Backend, invariant, kernels
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 
 _KERNEL_HEAD_SIZE, _KERNEL_HEAD_STEP = 512, 64
@@ -55,6 +55,8 @@ def _xla(
 ) -> Array:
     if offsets is None:
         offsets = jnp.zeros(q.shape[0], jnp.int32)
+    if invariant.value:
+        return _in_equal_blocks(settings, q, k, v, offsets, pages)
     if jax.export.is_symbolic_dim(q.shape[1]) or jax.export.is_symbolic_dim(k.shape[1]):
         # Keys that fill up the last block lie after every query.
         k, v = (_in_whole_blocks(values_of(x), _CPU_KEYS) for x in (k, v))
@@ -64,6 +66,21 @@ def _xla(
     keys = _ACCELERATOR_SCORES // queries if pages is None else _GATHERED_KEYS
     default = functools.partial(_in_blocks, settings, queries, keys)
     return lax.platform_dependent(q, k, v, offsets, pages, cpu=cpu, default=default)
+
+
+def _in_equal_blocks(
+    settings: _Settings, q: Array, k: Array, v: Array, offsets: Array, pages: Array | None
+) -> Array:
+    """Every product has one shape, and a key's place in its block follows from its position."""
+    k, v = jax.tree.map(lambda x: _in_whole_blocks(x, PAGE), (k, v))
+    rows = jax.tree.map(lambda x: x[:, None], (q, offsets, (k, v) if pages is None else pages))
+
+    def attend(row: Any) -> Array:
+        q, offset, own = row
+        held: Any = (*own, offset, None) if pages is None else (k, v, offset, own)
+        return _in_blocks(settings, _FEW_QUERIES, PAGE, q, *held)[0]
+
+    return lax.map(attend, rows)
 
 
 def _in_blocks(
@@ -87,7 +104,7 @@ def _in_blocks(
 
 def _in_whole_blocks(x: Float[Array, "B T H D"], size: int) -> Float[Array, "B padded H D"]:
     blocks = (x.shape[1] - 1) // size + 1
-    return jnp.pad(x, ((0, 0), (0, blocks * size - x.shape[1]), (0, 0), (0, 0)))
+    return jnp.pad(x, ((0, 0), (0, blocks * size - x.shape[1]), *[(0, 0)] * (x.ndim - 2)))
 
 
 def _keys_from(
@@ -173,6 +190,7 @@ def _kernel(
 ) -> Array:
     offsets = jnp.zeros(len(q), jnp.int32) if offsets is None else offsets.astype(jnp.int32)
     kernel, options = kernels(backend, "attention"), settings._asdict()
+    options |= {"in_order": True} if invariant.value else {}
     k, v = values_of(k), values_of(v)
     if pages is None:
         return kernel.attention(q, k, v, offsets, **options)
@@ -197,8 +215,8 @@ def _gpu_drawback(_: _Settings, q: Array, k: Rows, *rest: object) -> str | None:
     return None if q.shape[1] <= _FEW_QUERIES else f"the kernel is for up to {_FEW_QUERIES} queries"
 
 
-def _gpu_largest(_: _Settings, q: Array, *rest: object) -> int:
-    return 8 * q.size  # a key head's queries are padded to 8
+def _gpu_largest(_: _Settings, q: Array, k: Array, *rest: object) -> int:
+    return q.size + len(q) * k.shape[2] * 64 * q.shape[3]  # a key head's queries are padded
 
 
 def _cudnn_limit(
@@ -260,8 +278,8 @@ def _cudnn(
 _IMPLEMENTATIONS: Implementations[
     _Settings, Array, Array, Array, Array | None, Array | None, Array
 ] = [
-    Kernel(AMPERE, _gpu, _gpu_limit, drawback=_gpu_drawback, largest=_gpu_largest),
+    Kernel(AMPERE, _gpu, _gpu_limit, drawback=_gpu_drawback, largest=_gpu_largest, invariant=True),
     Kernel(AMPERE, _cudnn, _cudnn_limit, largest=_cudnn_largest, library="cudnn"),
     Kernel(TPU, _splash, _splash_limit, drawback=_splash_drawback),
-    Plain(_xla),
+    Plain(_xla, invariant=True),
 ]

@@ -17,6 +17,8 @@ _INTERPRETERS = {"gpu": "jax.experimental.pallas.mosaic_gpu", "tpu": "jax.experi
 
 # True while tracing a program that must run on any platform. It is part of jit's cache key.
 portable = jax.make_user_context(False)
+# True while tracing for `Precision(invariant=True)`: ops then keep one order of summation.
+invariant = jax.make_user_context(False)
 # True where many layers call an op alike: XLA then compiles it once, and fuses nothing into it.
 compiled_apart = jax.make_user_context(False)
 

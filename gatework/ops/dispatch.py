@@ -18,6 +18,7 @@ from gatework.ops.backends import (
     Devices,
     check_runnable,
     compiled_apart,
+    invariant,
     portable,
 )
 from gatework.pallas_kernels.varying import varying_like
@@ -26,6 +27,8 @@ type Form = Callable[..., Any]
 
 # Kernels compute offsets in int32.
 TOO_MANY_ELEMENTS = 2**31
+_TOO_LARGE = "has 2**31 elements or more, past 32-bit offsets; split the batch"
+INVARIANT = "invariant: "  # begins a reason
 # Compiled apart, an op that updates an argument would first copy it.
 _ONLY_READING = "linear", "attention"
 
@@ -42,7 +45,7 @@ class Implementation[Settings, *Arrays, Result](Protocol):
 
     @property
     def invariant(self) -> bool:
-        """Whether a row's result has the same bits in any batch."""
+        """Whether, while `invariant` is set, a token's result has the same bits in any call."""
 
     def limit(self, settings: Settings, /, *arrays: *Arrays) -> str | None:
         """Why it cannot take these arguments, or None if it can."""
@@ -67,7 +70,7 @@ class Plain[Settings, *Arrays, Result]:
     """The form in plain JAX, which takes anything anywhere. It ends every list."""
 
     run: Callable[[Settings, *Arrays], Result]
-    invariant: bool = False  # XLA chooses its order of sums by the shape
+    invariant: bool = False
     name, devices = "xla", ANY_DEVICE
     limit = drawback = staticmethod(_no_reason)
 
@@ -105,13 +108,12 @@ class Kernel[Settings, *Arrays, Result]:
             return "no kernel takes float64"
         if 0 in sizes:
             return "an argument is empty"
-        too_large = "has 2**31 elements or more, past 32-bit offsets; split the batch"
         if any(array.size >= TOO_MANY_ELEMENTS for array in types):
-            return f"an argument {too_large}"
+            return f"an argument {_TOO_LARGE}"
         if reason := self.own_limit(settings, *arrays):
             return reason
         if self.largest(settings, *arrays) >= TOO_MANY_ELEMENTS:
-            return f"a result or an intermediate {too_large}"
+            return f"a result or an intermediate {_TOO_LARGE}"
         return None
 
 
@@ -140,34 +142,49 @@ def dispatch[Settings: Hashable, *Arrays, Result](
 
     "auto" takes one for the default device that has no limit and no drawback. A named backend
     takes only its own: it accepts a drawback if it must, and raises if each has a limit.
+    While `invariant` is set, a kernel that is not is passed over. Drawbacks depend on the batch,
+    so they then count for nothing.
     """
     checks.one_of(op, "backend", backend, BACKENDS)
+
+    def limit(each: Implementation[Settings, *Arrays, Result]) -> str | None:
+        varies = invariant.value and not each.invariant and each.devices is not ANY_DEVICE
+        return f"{each.name} is not invariant" if varies else each.limit(settings, *arrays)
+
+    def drawback(each: Implementation[Settings, *Arrays, Result]) -> str | None:
+        return None if invariant.value else each.drawback(settings, *arrays)
+
+    def choice(each: Implementation[Settings, *Arrays, Result], reason: str) -> Choice:
+        return Choice(op, each.name, INVARIANT * (invariant.value and each.invariant) + reason)
+
     if backend != "auto":
         own = [each for each in implementations if each.devices.backend == backend]
-        limits = [each.limit(settings, *arrays) for each in own]
-        able = [each for each, limit in zip(own, limits, strict=True) if not limit]
+        limits = [*map(limit, own)]
+        able = [each for each, reason in zip(own, limits, strict=True) if not reason]
         if not able:
             reason = _joined(limits) or f"it has no {backend.upper()} kernel"
             raise ValueError(f"{op} cannot use backend={backend!r}: {reason}. Use 'auto' or 'xla'.")
         here = [each for each in able if not each.devices.why_absent()]
-        chosen = min(here or able, key=lambda each: bool(each.drawback(settings, *arrays)))
+        chosen = min(here or able, key=lambda each: bool(drawback(each)))
         check_runnable(op, backend, arrays, chosen.devices)
-        return _labelled(Choice(op, chosen.name, "requested"), chosen.run, settings)(*arrays)
+        return _labelled(choice(chosen, "requested"), chosen.run, settings)(*arrays)
 
     *kernels, plain = implementations
     reasons = []
     for kernel in kernels:
         if kernel.devices.why_absent():
             continue
-        if obstacle := kernel.limit(settings, *arrays) or kernel.drawback(settings, *arrays):
+        if obstacle := limit(kernel) or drawback(kernel):
+            if invariant.value and obstacle.endswith(_TOO_LARGE):  # plain JAX gives other bits
+                raise ValueError(f"{op} cannot stay invariant: {obstacle}.")
             reasons.append(obstacle)
             continue
         suits = f"{kernel.devices.description}, and the shapes and dtypes suit"
         form = _by_platform(kernel.devices.platform, kernel.run, plain.run)
-        return _labelled(Choice(op, kernel.name, suits), form, settings)(*arrays)
+        return _labelled(choice(kernel, suits), form, settings)(*arrays)
     reason = _joined(reasons) or _why_none_is_here([kernel.devices for kernel in kernels])
     apart = compiled_apart.value and op in _ONLY_READING and not portable.value
-    return _labelled(Choice(op, plain.name, reason), plain.run, settings, apart)(*arrays)
+    return _labelled(choice(plain, reason), plain.run, settings, apart)(*arrays)
 
 
 def _joined(reasons: Iterable[str | None]) -> str:

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 from gatework.formats import Quantized
 from gatework.formats.floats import wide
 from gatework.ops import checks
-from gatework.ops.backends import AMPERE, TPU, Backend, kernels
+from gatework.ops.backends import AMPERE, TPU, Backend, invariant, kernels
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 from gatework.ops.linear import MOST_PADDING, product, tpu_limit
 from gatework.ops.route import Routing
@@ -109,7 +109,13 @@ def _xla(
         return jnp.zeros_like(x)
     few = not is_symbolic_dim(indices.size) and indices.size <= min(down.shape[0], _FEW_PAIRS)
     return _weighted_sum(
-        _pair_by_pair if few else _in_tiles, settings, x, indices, weights, gate_up, down
+        _pair_by_pair if few and not invariant.value else _in_tiles,
+        settings,
+        x,
+        indices,
+        weights,
+        gate_up,
+        down,
     )
 
 
@@ -186,7 +192,7 @@ def _in_tiles(
         inputs = rows[tiles.tokens].reshape(*shape, tile_rows, width)
         return tiles.of_pairs(lax.fori_loop(0, steps, overwrite, inputs).reshape(-1, width))
 
-    if is_symbolic_dim(most_tiles):
+    if is_symbolic_dim(most_tiles) or invariant.value:
         return run(most_tiles)
     gathered = most_tiles * (gate_up.size // count) * rows.dtype.itemsize
     few_steps = min(-(-gathered // _GATHERED_BYTES), most_tiles)
@@ -207,12 +213,14 @@ def _only_if(
 def _through_kernel(
     backend: str, settings: _Settings, rows: Array, chosen: Chosen, gate_up: Weight, down: Weight
 ) -> Float[Array, "pairs D"]:
-    if backend == "gpu" and not worth_sorting(chosen.size, chosen.shape[1], down.shape[0]):
+    sorts = invariant.value or worth_sorting(chosen.size, chosen.shape[1], down.shape[0])
+    if backend == "gpu" and not sorts:
         each_row = kernels("gpu", "products").each_row
         both = each_row(rows, gate_up, chosen, rows.dtype).reshape(chosen.size, -1)
         hidden = settings.activation(*jnp.split(both, 2, axis=-1)).astype(rows.dtype)
         return each_row(hidden, down, chosen.reshape(-1, 1), jnp.float32)[:, 0]
-    grouped = kernels(backend, "products").grouped
+    options = {"in_order": True} if invariant.value else {}
+    grouped = functools.partial(kernels(backend, "products").grouped, **options)
     tiles = for_kernel(backend, chosen, rows.dtype, gate_up, down)
     both = grouped(rows[tiles.tokens], gate_up, tiles.experts, tiles.used)
     hidden = settings.activation(*jnp.split(both, 2, axis=-1)).astype(rows.dtype)
@@ -232,7 +240,7 @@ def _tpu_drawback(_: _Settings, *arrays: Any) -> str | None:
 
 
 _IMPLEMENTATIONS: Implementations[_Settings, Array, Array, Array, Weight, Weight, Array] = [
-    Kernel(AMPERE, _gpu, largest=functools.partial(_largest, "gpu")),
+    Kernel(AMPERE, _gpu, largest=functools.partial(_largest, "gpu"), invariant=True),
     Kernel(
         TPU,
         _tpu,
@@ -240,5 +248,5 @@ _IMPLEMENTATIONS: Implementations[_Settings, Array, Array, Array, Weight, Weight
         drawback=_tpu_drawback,
         largest=functools.partial(_largest, "tpu"),
     ),
-    Plain(_xla),
+    Plain(_xla, invariant=True),
 ]

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import core
 
 from gatework import tables
-from gatework.ops.dispatch import choices_by_label
+from gatework.ops.dispatch import INVARIANT, choices_by_label
 
 
 class OpCall(NamedTuple):
@@ -17,6 +17,11 @@ class OpCall(NamedTuple):
     backend: str
     reason: str
     operands: str
+
+    @property
+    def invariant(self) -> bool:
+        """Whether it keeps one order of summation, as `Precision(invariant=True)` asks."""
+        return self.reason.startswith(INVARIANT)
 
 
 class Explanation(list[OpCall]):

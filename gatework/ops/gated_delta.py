@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from gatework.formats.floats import wide
 from gatework.ops import checks, delta_rule
-from gatework.ops.backends import AMPERE, TPU, Backend, kernels
+from gatework.ops.backends import AMPERE, TPU, Backend, invariant, kernels
 from gatework.ops.dispatch import (
     TOO_MANY_ELEMENTS,
     Implementations,
@@ -203,15 +203,30 @@ def _fold_marks(*arrays: Any) -> tuple[Array, ...]:
 
 
 def _sequence_xla(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
-    return _forward_xla(settings, *_fold_marks(*arrays))
+    in_order = invariant.value and not settings.trace
+    return (_by_token_xla if in_order else _forward_xla)(settings, *_fold_marks(*arrays))
 
 
 def _forward_xla(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
     return delta_rule.chunked(*arrays, **settings._asdict())
 
 
+@with_gradient_of(_forward_xla)
+def _by_token_xla(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
+    def step(state: Array, token: list[Array]) -> tuple[Array, Array]:
+        return _step_xla(settings, *token, state)[::-1]
+
+    state, out = lax.scan(step, arrays[5], [x.swapaxes(0, 1) for x in arrays[:5]])
+    return out.swapaxes(0, 1), state
+
+
 def _sequence_gpu(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
-    q, k, v, *_ = arrays = _fold_marks(*arrays)
+    in_order = invariant.value and not settings.trace
+    return (_by_token_gpu if in_order else _fastest_gpu)(settings, *_fold_marks(*arrays))
+
+
+def _fastest_gpu(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
+    q, k, v, *_ = arrays
     # float16 has too little range for the gradient of a state.
     suits = v.dtype == jnp.bfloat16 and v.shape[-1] <= _TENSOR_CORE_SIZE and not settings.trace
     # The backward kernels keep each chunk's state, as a trace does.
@@ -220,6 +235,12 @@ def _sequence_gpu(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
     if suits and fits and _on_tensor_cores(settings, q, k, v) and backward.has_room(k, v):
         return backward.differentiable(settings.scale, settings.tiled, *arrays)
     return _forward_gpu(settings, *arrays)
+
+
+@with_gradient_of(_fastest_gpu)
+def _by_token_gpu(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
+    recurrent = kernels("gpu", "gated_delta.recurrent").recurrent
+    return recurrent(*arrays, scale=settings.scale, tiled=settings.tiled)
 
 
 def _on_tensor_cores(settings: _Settings, q: Array, k: Array, v: Array) -> bool:
@@ -299,10 +320,16 @@ def _step_largest(_: _Settings, *arrays: Array) -> int:
 
 
 _SEQUENCE: Implementations[_Settings, *_Arrays, Array | None, Array | None, tuple[Array, ...]] = [
-    Kernel(AMPERE, _sequence_gpu, _limit, drawback=_gpu_drawback, largest=_sequence_largest),
-    # The grid has an axis for the batch, and no block's size depends on it.
-    Kernel(TPU, _sequence_tpu, _tpu_limit, largest=_sequence_largest, invariant=True),
-    Plain(_sequence_xla),
+    Kernel(
+        AMPERE,
+        _sequence_gpu,
+        _limit,
+        drawback=_gpu_drawback,
+        largest=_sequence_largest,
+        invariant=True,
+    ),
+    Kernel(TPU, _sequence_tpu, _tpu_limit, largest=_sequence_largest),
+    Plain(_sequence_xla, invariant=True),
 ]
 _STEP: Implementations[_Settings, *_Arrays, tuple[Array, Array]] = [
     Kernel(AMPERE, _step_gpu, _limit, largest=_step_largest),

@@ -13,12 +13,13 @@ from jaxtyping import Array, ArrayLike, DTypeLike, Float
 from gatework.formats import Quantized
 from gatework.formats.floats import wide
 from gatework.ops import checks
-from gatework.ops.backends import AMPERE, HOPPER, TPU, Backend, kernels, unless_plain
+from gatework.ops.backends import AMPERE, HOPPER, TPU, Backend, invariant, kernels, unless_plain
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 from gatework.ops.row_sums import Weight, multiply_and_sum
 from gatework.pallas_kernels.arrays import round_up
 
 _TPU_COLUMNS = 2**15
+_EQUAL_ROWS = 16
 # The kernel dequantizes a weight again for every tile of rows, and XLA once.
 _MOST_ROWS_IN_SLOW_FORMATS, _MOST_ROWS_ON_OTHER_CARDS = 512, 128
 # The kernels pad no axis of x or of the result beyond a multiple of this many elements.
@@ -56,6 +57,10 @@ def gpu_limit(*weights: Weight) -> str | None:
     return "a dense weight needs no kernel" if dense else None
 
 
+def _gpu_limit(_: DTypeLike, x: Array, weight: Weight) -> str | None:
+    return None if invariant.value else gpu_limit(weight)
+
+
 def _gpu_drawback(_: DTypeLike, x: Array, weight: Any) -> str | None:
     most = _MOST_ROWS_ON_OTHER_CARDS if HOPPER.why_absent() else _MOST_ROWS_IN_SLOW_FORMATS
     if math.prod(x.shape[:-1]) <= most or (weight.packed_format.basic and not HOPPER.why_absent()):
@@ -77,14 +82,34 @@ def tpu_limit(*weights: Weight) -> str | None:
 def product(
     dtype: DTypeLike, x: Float[Array, "*batch in"], weight: Weight
 ) -> Float[Array, "*batch out"]:
+    if invariant.value:
+        return _in_equal_tiles(x, weight).astype(dtype)
     if math.prod(x.shape[:-1]) == 1:
         return _one_row(x, weight).astype(dtype)
     direct = dtype == x.dtype and (isinstance(weight, Quantized) or dtype == weight.dtype)
     return _dot(x, weight, dtype if direct else None).astype(dtype)
 
 
+def _in_equal_tiles(x: Array, weight: Weight) -> Array:
+    """XLA chooses the order of a product's sums by its shape, so every product gets the same."""
+    count = math.prod(x.shape[:-1])
+    tiles = jnp.pad(x.reshape(count, x.shape[-1]), ((0, -count % _EQUAL_ROWS), (0, 0)))
+    tiles = tiles.reshape((count + _EQUAL_ROWS - 1) // _EQUAL_ROWS, _EQUAL_ROWS, x.shape[-1])
+
+    @jax.checkpoint
+    def every_tile(tiles: Array, weight: Weight) -> Array:
+        dense = weight.dequantize(x.dtype) if isinstance(weight, Quantized) else weight
+        return lax.map(lambda tile: _dot(tile, dense), tiles)
+
+    # As in `_dot`, a dense copy is made only once x is ready.
+    out = every_tile(*lax.optimization_barrier((tiles, weight)))
+    return out.reshape(-1, weight.shape[0])[:count].reshape(*x.shape[:-1], weight.shape[0])
+
+
 def _kernel(backend: str, dtype: DTypeLike, x: Array, weight: Weight) -> Array:
-    out = kernels(backend, "products").linear(x.reshape(-1, x.shape[-1]), weight, dtype=dtype)
+    options = {"in_order": True} if invariant.value else {}
+    rows = x.reshape(-1, x.shape[-1])
+    out = kernels(backend, "products").linear(rows, weight, dtype=dtype, **options)
     return out.reshape(*x.shape[:-1], -1)
 
 
@@ -95,9 +120,9 @@ def _largest(_: DTypeLike, x: Array, weight: Weight) -> int:
 
 _gpu, _tpu = (with_gradient_of(product)(functools.partial(_kernel, b)) for b in ("gpu", "tpu"))
 _IMPLEMENTATIONS: Implementations[DTypeLike, Array, Weight, Array] = [
-    Kernel(AMPERE, _gpu, lambda _, x, w: gpu_limit(w), drawback=_gpu_drawback, largest=_largest),
+    Kernel(AMPERE, _gpu, _gpu_limit, drawback=_gpu_drawback, largest=_largest, invariant=True),
     Kernel(TPU, _tpu, lambda _, x, weight: tpu_limit(weight), largest=_largest),
-    Plain(product),
+    Plain(product, invariant=True),
 ]
 
 

@@ -130,7 +130,7 @@ def _unit(x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
     return x * lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + _UNIT_EPS)
 
 
-# The kernel is invariant: each row has blocks of its own, whose code ignores the batch's size.
+# The kernel is for one token, and so cannot give a prefill's bits.
 _IMPLEMENTATIONS: Implementations[
     tuple[int, int], Array, Array, Array, Array, Array, tuple[Inputs, History]
-] = [Kernel(AMPERE, _gpu, _limit, invariant=True), Plain(_xla)]
+] = [Kernel(AMPERE, _gpu, _limit), Plain(_xla, invariant=True)]

@@ -152,8 +152,8 @@ def _padded_size(_: _Settings, logits: Array, *rest: Array | None) -> int:
 _IMPLEMENTATIONS: Implementations[
     _Settings, Array, Array | None, Array | None, tuple[Array, Array]
 ] = [
-    Kernel(AMPERE, _on("gpu"), _limit, largest=_padded_size),
+    Kernel(AMPERE, _on("gpu"), _limit, largest=_padded_size, invariant=True),
     # Each token has a lane of a block of fixed size, and no sum crosses lanes.
     Kernel(TPU, _on("tpu"), _limit, invariant=True),
-    Plain(_xla),
+    Plain(_xla, invariant=True),
 ]

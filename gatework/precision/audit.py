@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Int32
 
 from gatework.layers import Cache, Decoder
+from gatework.layers.calls import program
 from gatework.layers.padding import Packing
 from gatework.layers.patching import Tap
 from gatework.layers.sites import outer, site_names
@@ -172,7 +173,7 @@ def _through_a_cache(model: Decoder, tokens: Tokens, pieces: int, record: bool) 
     return _joined((_joined(run(row[None]), 1) for row in tokens), 0)
 
 
-@jax.jit
+@program
 def _recorded_extend(model: Decoder, tokens: Array, cache: Cache) -> tuple[Sites, Cache]:
     tap = Tap(None, Packing(), outer(site_names(model)))
     x, cache = model.advance(tokens, None, cache, tap)

@@ -105,6 +105,8 @@ def precision_entries(precision: Precision) -> dict[str, Any]:
         entries[name] = [[glob, named(name, format)] for glob, format in entries[name].items()]
     if pair := precision.accumulator:
         entries["accumulator"] = named("accumulator", pair[0]), pair[1]
+    if not precision.invariant:  # earlier releases then open the file too
+        del entries["invariant"]
     return json.loads(json.dumps(entries))
 
 

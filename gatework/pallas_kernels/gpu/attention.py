@@ -80,13 +80,18 @@ def _attention(
     *,
     scale: float,
     window: int | None,
+    in_order: bool = False,
 ) -> Float[Array, "B T H D"]:
-    """Query t sits at key `offsets + t`. D is a multiple of 64."""
+    """Query t sits at key `offsets + t`. D is a multiple of 64.
+
+    With `in_order` a row's keys are not split, so a query's result is the same in any call.
+    """
     (batch, length, heads, size), key_heads = q.shape, k.shape[2]
     k, v = (x.reshape(len(x), -1, key_heads * size) for x in (k, v))
     k, v = (pad_last(x, _KEYS if x.shape[1] < _KEYS else TILE_ROWS, 1) for x in (k, v))
     slots, group = k.shape[1] * (1 if pages is None else pages.shape[1]), heads // key_heads
     work, tuning = _Work(length, group, slots, scale, window), _tuning(q, key_heads, slots)
+    tuning = tuning._replace(splits=1) if in_order else tuning
     rows = q.reshape(batch, length, key_heads, group, size).swapaxes(1, 2)
     rows = pad_last(rows.reshape(batch, key_heads, -1, size), tuning.queries, 1)
     outs, logsumexps = _in_splits(rows, k, v, offsets, pages, work, tuning)
@@ -154,9 +159,7 @@ def _in_splits(
         steps = jnp.maximum(jnp.minimum(span, end - begin), 0)
 
         def first_key(step: Array) -> Array:
-            """A tile past the end slides back."""
-            groups = (begin + step) * (_KEYS // TILE_ROWS)
-            return jnp.minimum(groups, (slots - _KEYS) // TILE_ROWS) * TILE_ROWS
+            return (begin + step) * _KEYS
 
         def fetch(step: Array) -> None:
             if pages_ref is None:
@@ -188,8 +191,7 @@ def _in_splits(
             key = iota(shape, 0, _WGMMA) + first_key(step)
             # Query n is of token n // group, so compare in units of a group.
             age = iota(shape, 1, _WGMMA) + first_query + (offset - key) * group
-            seen = (age >= 0) & (key >= (begin + step) * _KEYS)
-            seen = seen if window is None else seen & (age < window * group)
+            seen = age >= 0 if window is None else (age >= 0) & (age < window * group)
             scores = jnp.where(seen, scores, _HIDDEN)
             # This maximum makes the warps meet, so none still reads the last step's weights.
             new_best = jnp.maximum(best, scores.max(axis=0))

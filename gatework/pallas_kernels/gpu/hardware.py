@@ -5,11 +5,13 @@ race detection still covers the kernels that use them.
 """
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import math as mlir_math
 from jaxtyping import Array
 
 from gatework import internals
@@ -52,6 +54,20 @@ def move_registers(count: int, action: Literal["increase", "decrease"]) -> None:
     """Between warpgroups. Without a Hopper, each keeps an equal share."""
     if is_hopper():
         plgpu.set_max_registers(count, action=action)
+
+
+def fused(a: Array, b: Array, c: Array, layout: Layout) -> Array:
+    """a * b + c, rounded once. Left to the compiler, what is fused depends on the code around."""
+    if interpreting():
+        return a * b + c
+    result = plgpu.ShapeDtypeStruct(c.shape, c.dtype, layout=layout)
+
+    @plgpu.inline_mgpu(arg_types=(layout,) * 3, return_type=result)
+    def each_register(_: Any, *arrays: Any) -> Any:
+        registers = np.vectorize(mlir_math.fma, otypes=[object])(*(x.registers for x in arrays))
+        return internals.from_registers(registers, arrays[0].layout)
+
+    return each_register(a, b, c)
 
 
 def store_transposed(ref: Ref, value: Array) -> None:

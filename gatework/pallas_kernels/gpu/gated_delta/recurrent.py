@@ -1,7 +1,10 @@
 """The gated delta rule token by token, in float32 arithmetic, with the state in registers.
 
-It serves the decode step, and sequences whose products must not go through the tensor cores.
+It serves the decode step, and sequences whose products must not go through the tensor cores. A
+token gives the same bits in a call of any length and batch.
 """
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +14,25 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from gatework.pallas_kernels.arrays import pad_last
-from gatework.pallas_kernels.gpu.registers import Ref, along, load, options, store
+from gatework.pallas_kernels.gpu import copies
+from gatework.pallas_kernels.gpu.hardware import fused
+from gatework.pallas_kernels.gpu.registers import Layout, Ref, along, load, options, store, zeros
 from gatework.pallas_kernels.launch import launcher
 
 _KEY_LANES = 8  # lanes of a warp that share the key axis
 _HEADS_TO_FILL_CHIP = 256  # over the whole batch: about two blocks for each SM
+_STAGE_TOKENS, _UNROLLED = 32, 4
 _SERIES_BELOW = 0.125  # |g| under which six terms of exp's series reach float32's precision
+
+
+class _Token(NamedTuple):
+    """The arrays of a sequence, their buffers, or one token's part of them."""
+
+    q: Any
+    k: Any
+    v: Any
+    g: Any
+    beta: Any
 
 
 def key_head(value_head: Array, key_heads: int, value_heads: int, tiled: bool) -> Array:
@@ -31,6 +47,15 @@ def _decay(g: Float[Array, ""]) -> Float[Array, ""]:
     for order in range(6, 0, -1):
         series = 1.0 + series * g * (1 / order)
     return jnp.where(jnp.abs(g) < _SERIES_BELOW, series, jnp.exp(g))
+
+
+def _over_keys(keys: Array, state: Array, layout: Layout) -> Float[Array, " columns"]:
+    """Each lane adds its products in two chains, and then the lanes add theirs."""
+    rows = [slice(first, first + _KEY_LANES) for first in range(0, len(state), _KEY_LANES)]
+    chains = [zeros((_KEY_LANES, state.shape[1]), layout)] * 2
+    for index, own in enumerate(rows):
+        chains[index % 2] = fused(keys[own], state[own], chains[index % 2], layout)
+    return (chains[0] + chains[1]).sum(axis=0)
 
 
 @launcher(by_row=6)
@@ -65,40 +90,105 @@ def recurrent(
         vector_dim=-1,
     )
 
-    def recurrent_delta_kernel(*refs: Ref) -> None:
-        q_ref, k_ref, v_ref, g_ref, beta_ref, *trace_refs, out_ref = refs
+    # A long sequence comes through shared memory, ahead of its turn, and already in float32.
+    staged = length > _STAGE_TOKENS and not trace_every
+    if staged:
+        q, k = (pad_last(x.astype(jnp.float32), _STAGE_TOKENS, 1, 1) for x in (q, k))
+        v, g, beta = (
+            pad_last(v, _STAGE_TOKENS, 1, 1),
+            *(pad_last(x, _STAGE_TOKENS, 1) for x in (g, beta)),
+        )
+    turns = v.shape[1] // _STAGE_TOKENS
+
+    def step(token: _Token, state: Array, out_ref: Ref) -> Array:
+        def keys(ref: Ref) -> Array:
+            return along(0, load(ref, layout.reduce(1)).astype(jnp.float32), shape, layout)
+
+        key, value = keys(token.k), load(token.v, layout.reduce(0)).astype(jnp.float32)
+        query = None if trace_every else keys(token.q)
+        state = state * _decay(token.g)
+        new_value = (value - _over_keys(key, state, layout)) * token.beta
+        state = fused(key, along(1, new_value, shape, layout), state, layout)
+        out = new_value if query is None else _over_keys(query, state, layout) * scale
+        store(out_ref, out.astype(out_ref.dtype))
+        return state
+
+    def recurrent_delta_kernel(inputs: _Token, *refs: Ref) -> None:
+        *trace_refs, out_ref = refs[: len(out_type)]
         row, head = lax.axis_index("batch"), lax.axis_index("head")
         part = pl.ds(lax.axis_index("part") * columns, columns)
         source = key_head(head, key_heads, heads, tiled)
+        key_rows = [row if ref.shape[0] > 1 else 0 for ref in inputs[:2]]
 
-        def keys(ref: Ref, t: Array | int) -> Array:
-            vector = load(ref.at[row if ref.shape[0] > 1 else 0, t, source], layout.reduce(1))
-            return along(0, vector.astype(jnp.float32), shape, layout)
-
-        def step(t: Array | int, state: Array) -> Array:
-            key = keys(k_ref, t)
-            value = load(v_ref.at[row, t, head, part], layout.reduce(0)).astype(jnp.float32)
-            query = None if trace_every else keys(q_ref, t)
-            decay, strength = _decay(g_ref[row, t, head]), beta_ref[row, t, head]
+        def directly(t: Any, state: Array) -> Array:
             if trace_every:
                 interval = jnp.int32(trace_every)
 
                 @pl.when(lax.rem(jnp.int32(t), interval) == 0)
-                def _(before: Array = state) -> None:
+                def _() -> None:
                     chunk = lax.div(jnp.int32(t), interval)
-                    store(trace_refs[0].at[row, chunk, head, :, part], before)
+                    store(trace_refs[0].at[row, chunk, head, :, part], state)
 
-            state = state * decay
-            new_value = (value - (key * state).sum(axis=0)) * strength
-            state = state + key * along(1, new_value, shape, layout)
-            out = new_value if query is None else (query * state).sum(axis=0) * scale
-            store(out_ref.at[row, t, head, part], out.astype(out_ref.dtype))
+            q, k = (ref.at[own, t, source] for ref, own in zip(inputs, key_rows, strict=False))
+            gates = inputs.g[row, t, head], inputs.beta[row, t, head]
+            token = _Token(q, k, inputs.v.at[row, t, head, part], *gates)
+            return step(token, state, out_ref.at[row, t, head, part])
+
+        def fetch(turn: Array) -> None:
+            ring, loaded, consumed = refs[len(out_type) :]
+            stage, tokens = turn & 1, pl.ds(turn * _STAGE_TOKENS, _STAGE_TOKENS)
+            pl.when(turn >= 2)(lambda: plgpu.barrier_wait(consumed.at[stage]))
+            windows = [(own, tokens, pl.ds(source * shape[0], shape[0])) for own in key_rows]
+            windows.append((row, tokens, pl.ds(head * v.shape[3] + part.start, columns)))
+            windows += [(row, head, turn)] * 2
+            for ref, window, buffer in zip(inputs, windows, ring, strict=True):
+                copies.fetch(ref, window, buffer.at[stage], loaded.at[stage])
+
+        def from_ring(turn: Array, state: Array) -> Array:
+            (ring, loaded, consumed), stage = refs[len(out_type) :], turn & 1
+
+            def some(index: Array, state: Array) -> Array:
+                for t in (index * _UNROLLED + n for n in range(_UNROLLED)):
+                    q, k, v = (buffer.at[stage, t] for buffer in ring[:3])
+                    token = _Token(q, k, v, ring.g[stage, 0, t], ring.beta[stage, 0, t])
+                    out = out_ref.at[row, turn * _STAGE_TOKENS + t, head, part]
+                    state = step(token, state, out)
+                return state
+
+            plgpu.barrier_wait(loaded.at[stage])
+            state = lax.fori_loop(0, _STAGE_TOKENS // _UNROLLED, some, state)
+            copies.commit()
+            pl.when(turn + 2 < turns)(lambda: plgpu.barrier_arrive(consumed.at[stage]))
             return state
 
-        state = load(state_ref.at[row, head, :, part], layout)
-        state = step(0, state) if length == 1 else lax.fori_loop(0, length, step, state)
-        store(state_ref.at[row, head, :, part], state)
+        def compute() -> None:
+            state = load(state_ref.at[row, head, :, part], layout)
+            if staged:
+                state = lax.fori_loop(0, turns, from_ring, state)
+            else:
+                state = (
+                    directly(0, state) if length == 1 else lax.fori_loop(0, length, directly, state)
+                )
+            store(state_ref.at[row, head, :, part], state)
 
+        if not staged:
+            return compute()
+        pl.when(lax.axis_index("group") == 0)(compute)
+
+        @pl.when(lax.axis_index("group") == 1)
+        def _() -> None:
+            pl.loop(0, turns)(fetch)
+            copies.finish_fetching()
+
+    inputs = _Token(q, k, v, g, beta)
+    with_ring: dict[str, Any] = {}
+    if staged:
+        g, beta = (x.swapaxes(1, 2).reshape(batch, heads, turns, 1, -1) for x in (g, beta))
+        inputs = _Token._make([*(x.reshape(*x.shape[:2], -1) for x in (q, k, v)), g, beta])
+        tiles = *[(_STAGE_TOKENS, n) for n in (shape[0], *shape)], *[(1, _STAGE_TOKENS)] * 2
+        ring = _Token(*(plgpu.SMEM((2, *s), x.dtype) for s, x in zip(tiles, inputs, strict=True)))
+        barriers = (plgpu.Barrier(num_arrivals=n, num_barriers=2) for n in (len(ring), 1))
+        with_ring = {"scratch_types": (ring, *barriers), "num_threads": 2, "thread_name": "group"}
     out_type = [jax.ShapeDtypeStruct(v.shape, v.dtype)]
     if trace_every:
         traced = (batch, pl.cdiv(length, trace_every), *state.shape[1:])
@@ -111,7 +201,8 @@ def recurrent(
         # The state is both read and written, which is safe with no barrier: blocks own disjoint
         # parts, and the load and the store share a layout that gives each element to one thread.
         compiler_params=options(unsafe_no_auto_barriers=True),
-    )(q, k, v, g, beta)
+        **with_ring,
+    )(inputs)
     state = jax.freeze(state_ref)
     unpadded = (..., slice(key_size), slice(value_size))
-    return *(trace[unpadded] for trace in traces), out[..., :value_size], state[unpadded]
+    return *(trace[unpadded] for trace in traces), out[:, :length, :, :value_size], state[unpadded]

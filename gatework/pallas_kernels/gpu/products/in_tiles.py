@@ -38,7 +38,6 @@ from gatework.pallas_kernels.gpu.products.factors import (
     scale_and_bias,
 )
 from gatework.pallas_kernels.gpu.products.tiling import (
-    WORKERS,
     Stack,
     Tiling,
     fewest_columns,
@@ -53,6 +52,7 @@ from gatework.pallas_kernels.gpu.tensor_cores import accumulate
 
 _WGMMA = plgpu.Layout.WGMMA
 _WORKER_REGISTERS, _FETCHER_REGISTERS = 232, 40  # for each thread
+_MOST_TOGETHER = 8  # tiles
 
 
 # Each tile's expert, and how many tiles are in use. With one weight there is no need to read them.
@@ -85,12 +85,13 @@ class _Window(NamedTuple):
 
 
 def linear(
-    x: Float[Array, "rows in"], weight: Quantized, dtype: DTypeLike
+    x: Float[Array, "rows in"], weight: Stack, dtype: DTypeLike, in_order: bool = False
 ) -> Float[Array, "rows out"]:
-    if len(x) == 1:
+    """With `in_order`, a row's result has the same bits among any number of rows."""
+    if len(x) == 1 and not in_order:
         return each_row(x, weight[None], None, dtype)[0]
     rows = rows_of_one_weight(len(x), x.dtype, weight)
-    return _in_tiles(pad_last(x, rows, 1), weight[None], None, rows, dtype)[: len(x)]
+    return _in_tiles(pad_last(x, rows, 1), weight[None], None, rows, dtype, in_order)[: len(x)]
 
 
 def grouped(
@@ -98,17 +99,20 @@ def grouped(
     weight: Stack,
     experts: Int32[Array, " tiles"],
     used: Int32[Array, ""],
+    in_order: bool = False,
 ) -> Float[Array, "tiles*rows out"]:
     """Each tile times its expert's weight. Tiles from `used` on are skipped, and hold anything."""
-    return _in_tiles(x, weight, (experts, used[None]), len(x) // len(experts), x.dtype)
+    return _in_tiles(x, weight, (experts, used[None]), len(x) // len(experts), x.dtype, in_order)
 
 
-@functools.partial(jax.jit, static_argnames=("rows", "dtype"))
-def _in_tiles(x: Array, weight: Stack, plan: _Plan, rows: int, dtype: DTypeLike) -> Array:
-    dtype, tiling = jnp.dtype(dtype), tiling_for(rows, len(x) // rows, x.dtype, weight)
+@functools.partial(jax.jit, static_argnames=("rows", "dtype", "in_order"))
+def _in_tiles(
+    x: Array, weight: Stack, plan: _Plan, rows: int, dtype: DTypeLike, in_order: bool
+) -> Array:
+    dtype, tiling = jnp.dtype(dtype), tiling_for(rows, len(x) // rows, x.dtype, weight, in_order)
     # A copy fills the last stage and block with zeros, but needs arrays of whole tiles.
     width = max(round_up(x.shape[1], fewest_columns(weight)), tiling.step)
-    height = max(pl.cdiv(weight.shape[1], 8) * 8, WORKERS * tiling.outputs)
+    height = max(pl.cdiv(weight.shape[1], 8) * 8, tiling.workers * tiling.outputs)
     xs = in_pieces(pad_last(x, width)) if needs_float32(x.dtype, weight) else [pad_last(x, width)]
     if isinstance(weight, Quantized):
         words = width * weight.bits // (8 * weight.codes.dtype.itemsize)
@@ -149,9 +153,11 @@ def _launch(
 ) -> Array:
     """Gives finished rows, or with no `dtype`, float32 sums [splits, tiles, outputs, rows]."""
     rows, each, step, splits = tiling.rows, tiling.outputs, tiling.step, tiling.splits
-    tiles = len(arrays.x[0]) // rows
+    tiles, workers = len(arrays.x[0]) // rows, tiling.workers
+    # Tiles that follow each other over one block of a single weight find it in the L2 cache.
+    together = 1 if plan else max(n for n in range(1, _MOST_TOGETHER + 1) if tiles % n == 0)
     windows = _factor_windows(weight, tiling)
-    block, (_, height, stored), width = WORKERS * each, arrays.matrix.shape, arrays.x[0].shape[1]
+    block, (_, height, stored), width = workers * each, arrays.matrix.shape, arrays.x[0].shape[1]
     blocks, steps = pl.cdiv(height, block), pl.cdiv(width, step) // splits
     grid = min(tiles * blocks * splits, 2 if interpreting() else sm_count())
     words = step * stored // width
@@ -165,7 +171,7 @@ def _launch(
             [plgpu.SMEM((stages, block, window.entries), x.dtype) for x, window in pairs],
         )
 
-    on_the_way_out = swizzled((WORKERS, rows, 64), dtype or jnp.bfloat16)
+    on_the_way_out = swizzled((workers, rows, 64), dtype or jnp.bfloat16)
     stages = min((shared_bytes() - size_of(on_the_way_out)) // size_of(buffers(1)), tiling.stages)
 
     def product_kernel(sources: _Operands, plan_refs: Any, *refs: Any) -> None:
@@ -176,8 +182,9 @@ def _launch(
 
         def item(round: Array) -> tuple[Array, Array, Array]:
             rest, split = _divmod(round * grid + first_item, splits)
-            tile, output_block = _divmod(rest, blocks)
-            return tile, output_block * block, split
+            rest, within = _divmod(rest, together)
+            group, output_block = _divmod(rest, blocks)
+            return group * together + within, output_block * block, split
 
         def wait_until_free(count: Array) -> None:
             stage = _divmod(count, stages)[1]
@@ -228,15 +235,17 @@ def _launch(
                 target = out_ref.at[pl.ds(tile * rows, rows), pl.ds(first_output + at, 64)]
                 copies.send(outgoing.at[worker], target)
 
-        @pl.when(worker < WORKERS)
+        @pl.when(worker < workers)
         def _() -> None:
-            move_registers(_WORKER_REGISTERS, "increase")
+            if workers > 1:
+                move_registers(_WORKER_REGISTERS, "increase")
             pl.loop(0, rounds)(compute)
             copies.wait_until_sent()
 
-        @pl.when(worker == WORKERS)
+        @pl.when(worker == workers)
         def _() -> None:
-            move_registers(_FETCHER_REGISTERS, "decrease")
+            if workers > 1:
+                move_registers(_FETCHER_REGISTERS, "decrease")
             pl.loop(0, rounds)(fetch)
             pl.loop(rounds * steps, rounds * steps + stages)(wait_until_free)
 
@@ -251,11 +260,11 @@ def _launch(
             buffers(stages),
             on_the_way_out,
             plgpu.Barrier(num_arrivals=len(jax.tree.leaves(arrays)), num_barriers=stages),
-            plgpu.Barrier(num_arrivals=WORKERS, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=workers, num_barriers=stages),
         ),
         grid=(grid,),
         grid_names=("block",),
-        num_threads=WORKERS + 1,
+        num_threads=workers + 1,
         thread_name="worker",
         compiler_params=options(),
     )(arrays, plan)

@@ -37,6 +37,7 @@ class Tiling(NamedTuple):
     slab: int  # columns that are dequantized before they are multiplied
     stages: int  # at most
     splits: int  # ranges of columns, whose float32 sums XLA adds
+    workers: int = WORKERS
 
 
 def needs_float32(x: DTypeLike, weight: Stack) -> bool:
@@ -82,7 +83,8 @@ def fewest_factors(factors: Array) -> int:
     return max(_FEWEST_FACTORS, 16 // factors.dtype.itemsize)
 
 
-def tiling_for(rows: int, tiles: int, x: DTypeLike, weight: Stack) -> Tiling:
+def tiling_for(rows: int, tiles: int, x: DTypeLike, weight: Stack, in_order: bool) -> Tiling:
+    """`in_order` allows no splits. Each sum then runs along its row, whatever else is chosen."""
     inputs, group = weight.shape[2], weight.group_size if isinstance(weight, Quantized) else 0
     usual = Tiling(rows, outputs=64, step=128, slab=64, stages=8, splits=1)
     if needs_float32(x, weight):
@@ -104,10 +106,12 @@ def tiling_for(rows: int, tiles: int, x: DTypeLike, weight: Stack) -> Tiling:
         return base._replace(outputs=outputs, step=step, slab=min(max(base.slab, group), step))
 
     wide = _MEMORY_BOUND_ROWS < rows <= _MOST_EXPERT_ROWS
+    # With no splits, it takes blocks of one worker to give most SMs a part of a narrow weight.
+    ways = [(1, WORKERS), (1, 1)] if in_order else [(n + 1, WORKERS) for n in range(_MOST_SPLITS)]
     tilings = (
-        tiling._replace(splits=splits)
+        tiling._replace(splits=splits, workers=workers)
         for tiling in map(fitted, (128, 64) if wide else (64,))
-        for splits in range(1, _MOST_SPLITS + 1)
+        for splits, workers in ways
         if pl.cdiv(inputs, tiling.step) % splits == 0
     )
     return min(tilings, key=lambda tiling: _nanoseconds(tiling, tiles, weight))
@@ -120,9 +124,11 @@ def _weight_bytes(weight: Stack) -> float:
 def _nanoseconds(tiling: Tiling, tiles: int, weight: Stack) -> float:
     """A rough estimate."""
     _, outputs, inputs = weight.shape
-    block = WORKERS * tiling.outputs
+    block = tiling.workers * tiling.outputs
     weight_bytes = _weight_bytes(weight)
     waves = pl.cdiv(tiles * pl.cdiv(outputs, block) * tiling.splits, sm_count())
+    if tiling.workers == 1:  # fewer weights share each fetch of x
+        weight_bytes += 2 * tiling.rows / block
     each_weight = max(weight_bytes / _SM_BYTES_PER_NS, 2 * tiling.rows / _SM_FLOPS_PER_NS)
     busiest_sm = waves * block * inputs / tiling.splits * each_weight
     reading = outputs * inputs * weight_bytes / _CHIP_BYTES_PER_NS

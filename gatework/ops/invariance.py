@@ -1,0 +1,152 @@
+"""Runs a function so that each element's bits follow from its own inputs, whatever the shapes.
+
+XLA chooses by the shapes what to fuse, and fusing changes bits: a product and a sum become one
+instruction, a cast to 16 bits is dropped, a sum takes another order. So the function is traced, and
+run again with each result rounded where it stands, and with sums that have no order. Products,
+attention and the delta rule are too large for that. They keep one order while `invariant` is set.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core, source_info_util
+from jaxtyping import Array
+
+from gatework.formats.rounding import narrow
+from gatework.ops.backends import invariant
+from gatework.ops.exact_sum import exact_sum
+
+_ROUNDS = frozenset(
+    [
+        "add",
+        "add_any",
+        "sub",
+        "mul",
+        "div",
+        "square",
+        "integer_pow",
+        "pow",
+        "sqrt",
+        "rsqrt",
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log1p",
+        "tanh",
+        "erf",
+        "erfc",
+        "sin",
+        "cos",
+    ]
+)
+_HOLDS_JAXPRS = "jit", "scan", "cond", "while"
+# They only say how to differentiate or to batch what they hold.
+_WRAPPERS = "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2"
+_KERNELS = "pallas_call", "mpmd_map", "core_map"
+_FOLDED_SIZE = 2**16  # larger arrays meet no function before they meet the tokens
+
+_rewritten: MutableMapping[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def invariantly[T](function: Callable[..., T], *arguments: Any) -> T:
+    """Its derivative is that of the function as it was written."""
+    if invariant.value:
+        return function(*arguments)
+    with invariant(True), jax.disable_jit(False):
+        traced, shapes = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()
+
+    @jax.custom_jvp
+    def run(*inputs: Any) -> list[Array]:
+        # XLA computes with constants itself, and its sines are not the device's.
+        known = [lax.optimization_barrier(x) if _is_small(x) else x for x in inputs]
+        return _evaluated(traced.jaxpr, known, ())
+
+    @functools.partial(run.defjvp, symbolic_zeros=True)
+    def _(inputs: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[list[Array], list[Array]]:
+        moving = {n: t for n, t in enumerate(tangents) if type(t) is not SymbolicZero}
+
+        def as_written(moved: dict[int, Array]) -> list[Array]:
+            return jax.core.eval_jaxpr(traced.jaxpr, [moved.get(*x) for x in enumerate(inputs)])
+
+        return run(*inputs), jax.jvp(as_written, ({n: inputs[n] for n in moving},), (moving,))[1]
+
+    return jax.tree.unflatten(jax.tree.structure(shapes), run(*traced.consts))
+
+
+def _is_small(x: Any) -> bool:
+    return isinstance(x.size, int) and x.size <= _FOLDED_SIZE
+
+
+def _evaluated(jaxpr: Any, constants: Sequence[Any], arguments: Sequence[Any]) -> list[Array]:
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        names = source_info_util.current_name_stack() + equation.source_info.name_stack
+        with source_info_util.set_name_stack(names), equation.ctx.manager:
+            results = _applied(equation.primitive, equation.params, read(equation.invars))
+        results = results if equation.primitive.multiple_results else [results]
+        values.update(zip(equation.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
+def _called(jaxpr: Any, *arguments: Any) -> list[Array]:
+    return _evaluated(jaxpr, jaxpr.consts, arguments)
+
+
+def _applied(primitive: Any, parameters: dict[str, Any], inputs: list[Any]) -> Any:
+    name = primitive.name
+    if name in _WRAPPERS:
+        return _called(next(core.jaxprs_in_params(parameters)), *inputs)
+    if name == "shard_map":
+        layout = {key: parameters[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
+        return jax.shard_map(lambda *x: (*_called(parameters["jaxpr"], *x),), **layout)(*inputs)
+    if name in _HOLDS_JAXPRS:
+        parameters = {key: _with_rounding(value) for key, value in parameters.items()}
+    elif name == "logistic":
+        return _pinned(1 / _pinned(1 + _pinned(jnp.exp(-inputs[0]))))
+    elif name == "reduce_sum" and jnp.issubdtype(
+        dtype := jax.typeof(inputs[0]).dtype, jnp.floating
+    ):
+        return _pinned(exact_sum(inputs[0], tuple(parameters["axes"])).astype(dtype))
+    elif name == "dot_general":
+        inputs = [*map(lax.optimization_barrier, inputs)]
+    result = primitive.bind(*inputs, **primitive.get_bind_params(parameters))
+    if name == "dot_general":
+        return _pinned(lax.optimization_barrier(result))
+    narrows = name == "convert_element_type" and jax.typeof(result).dtype.itemsize == 2
+    return _pinned(result) if name in _ROUNDS or narrows else result
+
+
+def _with_rounding(parameter: Any) -> Any:
+    """A jaxpr is rewritten once, so layers that shared it still do."""
+    if type(parameter) is tuple:
+        return tuple(map(_with_rounding, parameter))
+    if not isinstance(parameter, core.Jaxpr):
+        return parameter
+    if any(equation.primitive.name in _KERNELS for equation in parameter.eqns):
+        return parameter
+    if parameter not in _rewritten:
+        trace = jax.make_jaxpr(lambda *x: _called(parameter, *x))
+        _rewritten[parameter] = trace(*parameter.in_avals)
+    return _rewritten[parameter]
+
+
+def _pinned(x: Any) -> Any:
+    """x as its dtype holds it, in a form that no compiler can merge with what follows."""
+    dtype = jax.typeof(x).dtype
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return x
+    if dtype.itemsize < 4:
+        return narrow(x, dtype)
+    # An identity would be removed, so this drops one value: the least normal one.
+    return jnp.where(x == jnp.finfo(dtype).tiny, 0, x)
