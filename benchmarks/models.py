@@ -18,8 +18,8 @@ from gatework.formats.sizes import bytes_of
 from gatework.generation.bursts import active_bytes
 from gatework.generation.sizing import capacity_for
 
-PARTS = "first", "decode", "prefill", "scaling", "agreement"
-LARGE_BATCH, LONG_CONTEXT = 32, 32768
+PARTS = "first", "decode", "prefill", "batch", "long", "agreement"
+LONG_CONTEXT = 32768
 
 
 def read_bandwidth():
@@ -43,11 +43,13 @@ def add_model_arguments(parser):
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--quantize", help="a format, such as q8_0 or affine4")
     parser.add_argument("--layers", type=int, help="keeps only a preset's first layers")
+    parser.add_argument("--invariant", action="store_true", help="Precision(invariant=True)")
 
 
 def build(arguments):
     jax.config.update("jax_enable_compilation_cache", "JAX_COMPILATION_CACHE_DIR" in os.environ)
     options = {"dtype": arguments.dtype, "quantize": arguments.quantize}
+    options |= {"precision": gw.Precision(invariant=True)} if arguments.invariant else {}
     if arguments.model in gw.models.PRESETS:
         depth = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
         model = gw.from_config(gw.models.PRESETS[arguments.model] | depth, **options)
@@ -60,7 +62,8 @@ def build(arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_arguments(parser)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=set(PARTS) - {"scaling"})
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=set(PARTS) - {"batch", "long"})
+    parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--prompt-tokens", type=int, default=8192)
     arguments = parser.parse_args()
     model = build(arguments)
@@ -76,8 +79,9 @@ def main():
         print(
             f"first token after {length}: {1000 * seconds:.0f} ms; {memory(model, 1, length + 1)}"
         )
-    if "scaling" in arguments.parts:
-        for batch, length in (LARGE_BATCH, wall.SHORT), (1, LONG_CONTEXT):
+    scaled = {"batch": (arguments.batch, wall.SHORT), "long": (1, LONG_CONTEXT)}
+    for part, (batch, length) in scaled.items():
+        if part in arguments.parts:
             seconds = wall.step_seconds(generate, wall.prompts(model.vocabulary, length, batch))
             held = memory(model, batch, length + wall.STEPS + 2)
             print(f"decode at batch {batch}, after {length}: {1000 * seconds:.2f} ms; {held}")

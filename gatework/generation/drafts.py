@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int32
 
+from gatework.formats import Precision
 from gatework.generation.options import Settings
 from gatework.layers import Cache, Decoder, caches
 from gatework.layers.patching import Patches, Tap
@@ -38,6 +39,10 @@ class Drafted:
     @property
     def mesh(self) -> Mesh | None:
         return self.model.mesh
+
+    @property
+    def precision(self) -> Precision:
+        return self.model.precision
 
     def parts(self, cache: Cache) -> list[Cache]:
         """Each member's own cache."""

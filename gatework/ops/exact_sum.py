@@ -43,5 +43,5 @@ def exact_sum(x: Float[Array, "*shape"], axes: tuple[int, ...]) -> Float[Array, 
         sums.append(cut.sum(axes, integer, keepdims=True).astype(x.dtype))
         rest -= cut.astype(x.dtype)
     # Products with powers of two are exact, so fusing them into the sums changes nothing.
-    total = functools.reduce(lambda low, high: (low + high) * 2.0**-bits, sums[::-1], 0.0)
+    total = functools.reduce(lambda low, high: low * 2.0**-bits + high, sums[::-1]) * 2.0**-bits
     return jnp.where(peak < 2.0**bias, total * power(exponent), jnp.nan).squeeze(axes)

@@ -63,21 +63,25 @@ def invariantly[T](function: Callable[..., T], *arguments: Any) -> T:
         traced, shapes = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()
 
     @jax.custom_jvp
-    def run(*inputs: Any) -> list[Array]:
-        # XLA computes with constants itself, and its sines are not the device's.
-        known = [lax.optimization_barrier(x) if _is_small(x) else x for x in inputs]
-        return _evaluated(traced.jaxpr, known, ())
+    def derived(inputs: list[Any], results: list[Array]) -> list[Array]:
+        return results
 
-    @functools.partial(run.defjvp, symbolic_zeros=True)
-    def _(inputs: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[list[Array], list[Array]]:
-        moving = {n: t for n, t in enumerate(tangents) if type(t) is not SymbolicZero}
+    @functools.partial(derived.defjvp, symbolic_zeros=True)
+    def _(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
+        inputs = primals[0]
+        moving = {n: t for n, t in enumerate(tangents[0]) if type(t) is not SymbolicZero}
 
         def as_written(moved: dict[int, Array]) -> list[Array]:
             return jax.core.eval_jaxpr(traced.jaxpr, [moved.get(*x) for x in enumerate(inputs)])
 
-        return run(*inputs), jax.jvp(as_written, ({n: inputs[n] for n in moving},), (moving,))[1]
+        moved = {n: inputs[n] for n in moving}
+        return derived(*primals), jax.jvp(as_written, (moved,), (moving,))[1]
 
-    return jax.tree.unflatten(jax.tree.structure(shapes), run(*traced.consts))
+    # XLA computes with constants itself, and its sines are not the device's.
+    inputs = lax.stop_gradient(list(traced.consts))
+    inputs = [lax.optimization_barrier(x) if _is_small(x) else x for x in inputs]
+    results = derived(list(traced.consts), _evaluated(traced.jaxpr, inputs, ()))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _is_small(x: Any) -> bool:

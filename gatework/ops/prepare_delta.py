@@ -1,7 +1,7 @@
 """What a gated delta layer makes of its projection, before the rule itself."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +9,15 @@ from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from gatework.formats.floats import wide
-from gatework.ops.backends import AMPERE, Backend, kernels, unless_plain
+from gatework.ops.backends import AMPERE, Backend, invariant, kernels, unless_plain
 from gatework.ops.convolution import History, convolve
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
+from gatework.pallas_kernels.arrays import pad_last
 
 _EXPLAINED_AS = "delta_inputs"  # the name that `explain` gives its users
 _UNIT_EPS = 1e-6
 _KERNEL_SIZES = 32, 64, 128, 256
+_KERNEL_TOKENS = 32  # for each block
 
 
 class Inputs(NamedTuple):
@@ -48,11 +50,12 @@ def prepare_delta(
 ) -> tuple[Inputs, History]:
     """Convolves the first channels, and gives `from_convolved` and the next history.
 
-    The kernel is for one token, with no padding and no mesh.
+    The kernel is for a model with no mesh.
     """
-    arrays = projected, history, taps, a_log, dt_bias
-    if projected.shape[1] != 1 or counts is not None or constrain is not None:
-        return _xla(keys, *arrays, counts, constrain)
+    arrays = projected, history, taps, a_log, dt_bias, counts
+    one_token = projected.shape[1] == 1 and counts is None
+    if constrain is not None or not (one_token or invariant.value):
+        return _xla(keys, *arrays, constrain)
     # Only models call this, and a model's backend names a kernel only where there is one.
     backend = backend if backend == "gpu" and not _limit(keys, *arrays) else unless_plain(backend)
     return dispatch(_EXPLAINED_AS, _IMPLEMENTATIONS, backend, keys, *arrays)
@@ -88,7 +91,7 @@ def from_convolved(
     return Inputs(q, k, v, g, beta).without_padding(counts)
 
 
-def _limit(keys: tuple[int, int], *arrays: Array) -> str | None:
+def _limit(keys: tuple[int, int], *arrays: Any) -> str | None:
     (key_heads, size), taps, heads = keys, arrays[2], len(arrays[3])
     if size not in _KERNEL_SIZES or len(taps) != (2 * key_heads + heads) * size:
         return f"the kernel takes keys and values of one size among {_KERNEL_SIZES}"
@@ -113,24 +116,30 @@ def _xla(
 
 @with_gradient_of(_xla)
 def _gpu(
-    keys: tuple[int, int], projected: Array, history: Array, taps: Array, *tables: Array
+    keys: tuple[int, int], projected: Array, history: Array, taps: Array, *rest: Any
 ) -> tuple[Inputs, History]:
-    key_heads, size = keys
-    past, taps = (
-        history.reshape(*history.shape[:2], -1, size),
-        taps.reshape(-1, size, taps.shape[2]),
-    )
-    one_token = kernels("gpu", "prepare_delta").one_token
-    qkv, g, beta, past = one_token(projected[:, 0], past, taps, *tables, eps=_UNIT_EPS)
-    q, k, v = jnp.split(qkv[:, None], [key_heads, 2 * key_heads], axis=2)
-    return Inputs(q, k, v, g[:, None], beta[:, None]), past.reshape(history.shape)
+    """A sequence goes as rows of a few tokens, each with the inputs before it as its history."""
+    (key_heads, size), (*tables, counts), (batch, length, _) = keys, rest, projected.shape
+    channels, _, width = taps.shape
+    rows, past = projected, history
+    if length > (tile := max(_KERNEL_TOKENS, width)):
+        rows = pad_last(projected, tile, 1).reshape(batch, -1, tile, projected.shape[2])
+        past = jnp.concatenate([history[:, None], rows[:, :-1, 1 - width :, :channels]], axis=1)
+        rows = rows.reshape(-1, *rows.shape[2:])
+    past, by_head = past.reshape(len(rows), width - 1, -1, size), taps.reshape(-1, size, width)
+    few_tokens = kernels("gpu", "prepare_delta").few_tokens
+    *results, past = few_tokens(rows, past, by_head, *tables, eps=_UNIT_EPS)
+    qkv, g, beta = (x.reshape(batch, -1, *x.shape[2:])[:, :length] for x in results)
+    if length > tile or counts is not None:
+        past = convolve(projected[..., :channels], history, taps, counts=counts)[1]
+    q, k, v = jnp.split(qkv, [key_heads, 2 * key_heads], axis=2)
+    return Inputs(q, k, v, g, beta).without_padding(counts), past.reshape(history.shape)
 
 
 def _unit(x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
     return x * lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + _UNIT_EPS)
 
 
-# The kernel is for one token, and so cannot give a prefill's bits.
 _IMPLEMENTATIONS: Implementations[
-    tuple[int, int], Array, Array, Array, Array, Array, tuple[Inputs, History]
-] = [Kernel(AMPERE, _gpu, _limit), Plain(_xla, invariant=True)]
+    tuple[int, int], Array, Array, Array, Array, Array, Array | None, tuple[Inputs, History]
+] = [Kernel(AMPERE, _gpu, _limit, invariant=True), Plain(_xla, invariant=True)]

@@ -31,6 +31,7 @@ def random_state(batch, _, __, *shape):
         further(
             "float32", (1, 9, 2, 6, 8, 5), {"head_order": "tiled", "chunk_size": 4, "scale": 0.5}
         ),
+        combination("float32", (1, 70, 1, 1, 12, 20), {}),
         combination("bfloat16", (1, 300, 1, 2, 128, 128), {}),
         in_all_versions("bfloat16", (2, 70, 2, 4, 24, 40), {"head_order": "tiled"}),
         combination("float16", (1, 1, 1, 1, 64, 64), {}),

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from gatework.ops.backends import invariant
 from gatework.ops.explain import explain
 from gatework.ops.prepare_delta import prepare_delta
 from tests import references
@@ -44,6 +45,25 @@ def test_matches_float64(backend, dtype, batch, key_heads, heads, size, width):
         np.testing.assert_allclose(f64(actual), expected, one_rounding + 2e-6, 2e-6)
     np.testing.assert_array_equal(f64(results[5]), exact[5])
     np.testing.assert_array_equal(f64(arrays[1])[:, 1:], exact[5][:, :-1])  # the caller's is kept
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("length", [5, 40])
+def test_the_kernel_takes_a_padded_sequence(length):
+    _, history, *rest = delta_layer_inputs(0, 2, 2, 4, 32)
+    tokens = delta_layer_inputs(1, 2 * length, 2, 4, 32)[0].reshape(2, length, -1)
+    counts = np.int32([length, length - 3])
+    with kernels_runnable(), invariant(True):
+        inputs, after = prepare_delta(
+            tokens, history, *rest, keys=(2, 32), counts=counts, backend="gpu"
+        )
+    for t in range(length):
+        *exact, moved = convolved_token(tokens[:, t : t + 1], history, *rest, 2)
+        real = t < counts
+        for actual, expected in zip(inputs, exact, strict=True):
+            np.testing.assert_allclose(f64(actual)[real, t], expected[real, 0], 1e-5, 2e-6)
+        history = np.where(real[:, None, None], moved, history)
+    np.testing.assert_array_equal(after, history)
 
 
 def test_slow_and_fast_heads_keep_their_decay_and_a_zero_head_stays_zero(backend):

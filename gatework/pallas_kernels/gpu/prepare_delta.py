@@ -1,6 +1,7 @@
-"""One token's inputs to the gated delta step: its convolution, unit norms and gates.
+"""The inputs to the gated delta rule: their convolution, unit norms and gates.
 
-XLA makes up to eight kernels of them, each about as long as this one.
+For one token XLA makes up to eight kernels of them, each about as long as this one. A token gives
+the same bits in a call of any length.
 """
 
 import jax
@@ -10,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from gatework.pallas_kernels.gpu.hardware import load_as
+from gatework.pallas_kernels.gpu.hardware import fused, load_as
 from gatework.pallas_kernels.gpu.registers import (
     WARPS,
     Ref,
@@ -20,13 +21,14 @@ from gatework.pallas_kernels.gpu.registers import (
     options,
     row_per_warp,
     store,
+    zeros,
 )
 from gatework.pallas_kernels.launch import launcher
 
 
 @launcher(by_row=2)
-def one_token(
-    projected: Float[Array, "B columns"],
+def few_tokens(
+    projected: Float[Array, "B T columns"],
     history: Float[Array, "B width-1 heads size"],
     taps: Float[Array, "heads size width"],
     a_log: Float[Array, " Hv"],
@@ -35,7 +37,7 @@ def one_token(
     eps: float,
 ) -> tuple[Array, ...]:
     """Gives (heads, g, beta, history). A warp holds one head, and the value heads come last."""
-    (batch, _, heads, size), columns, count = history.shape, projected.shape[1], len(a_log)
+    (batch, length, columns), (heads, size, width), count = projected.shape, taps.shape, len(a_log)
     shape, layout, first_value = (WARPS, size), row_per_warp(), heads - count
     history_ref = jax.new_ref(history)  # shifted in place, if the caller has no more use for it
 
@@ -43,35 +45,47 @@ def one_token(
         *table_refs, out_ref, g_ref, beta_ref = refs
         row, first = lax.axis_index("batch"), lax.axis_index("heads") * WARPS
         own, values = pl.ds(first, WARPS), pl.ds(jnp.maximum(first - first_value, 0), WARPS)
-        x_ref = projected_ref.at[row, pl.ds(first * size, WARPS * size)]
-        gate_refs = (projected_ref.at[row, pl.ds(columns - n * count, count)] for n in (2, 1))
-        # Every load comes before the first store, so the block waits for memory once.
-        strength, step, rate, bias = (
-            load(ref.at[values], layout.reduce(1)).astype(jnp.float32)
-            for ref in (*gate_refs, *table_refs)
-        )
-        past = [history_ref.at[row, age, own] for age in range(history.shape[1])]
-        inputs = [*(load(ref, layout) for ref in past), load_as(x_ref, shape, layout)]
-        mixed = jnp.float32(0)
-        for tap, tile in enumerate(inputs):
-            weights = load(taps_ref.at[own, :, tap], layout)
-            mixed += tile.astype(jnp.float32) * weights.astype(jnp.float32)
-        out = mixed * lax.logistic(mixed)
-        unit = out * along(0, lax.rsqrt((out * out).sum(axis=1) + eps), shape, layout)
-        out = jnp.where(iota(shape, 0, layout) + first < first_value, unit, out)
-        store(out_ref.at[row, own], out.astype(out_ref.dtype))
-        for ref, tile in zip(past, inputs[1:], strict=True):
+
+        def by_head(ref: Ref) -> Array:
+            return load(ref.at[values], layout.reduce(1)).astype(jnp.float32)
+
+        # For one token every load comes before the first store, so the block waits for memory once.
+        rate, bias = map(by_head, table_refs)
+        past = [history_ref.at[row, age, own] for age in range(width - 1)]
+        weights = [
+            load(taps_ref.at[own, :, tap], layout).astype(jnp.float32) for tap in range(width)
+        ]
+
+        def token(t: Array | int, inputs: list[Array]) -> list[Array]:
+            x_ref = projected_ref.at[row, t, pl.ds(first * size, WARPS * size)]
+            gates = (projected_ref.at[row, t, pl.ds(columns - n * count, count)] for n in (2, 1))
+            (strength, step), inputs = map(by_head, gates), [*inputs, load_as(x_ref, shape, layout)]
+            mixed = zero = zeros(shape, layout)
+            for tile, weight in zip(inputs, weights, strict=True):
+                mixed = fused(tile.astype(jnp.float32), weight, mixed, layout)
+            out = mixed * lax.logistic(mixed)
+            squares = fused(out, out, zero, layout).sum(axis=1)
+            unit = out * along(0, lax.rsqrt(squares + eps), shape, layout)
+            out = jnp.where(iota(shape, 0, layout) + first < first_value, unit, out)
+            store(out_ref.at[row, t, own], out.astype(out_ref.dtype))
+
+            @pl.when(first >= first_value)
+            def _() -> None:
+                store(g_ref.at[row, t, values], -jnp.exp(rate) * _softplus(step + bias))
+                store(beta_ref.at[row, t, values], lax.logistic(strength))
+
+            return inputs[1:]
+
+        inputs = [load(ref, layout) for ref in past]
+        inputs = token(0, inputs) if length == 1 else lax.fori_loop(0, length, token, inputs)
+        for ref, tile in zip(past, inputs, strict=True):
             store(ref, tile)
 
-        @pl.when(first >= first_value)
-        def _() -> None:
-            store(g_ref.at[row, values], -jnp.exp(rate) * _softplus(step + bias))
-            store(beta_ref.at[row, values], lax.logistic(strength))
-
-    gate = jax.ShapeDtypeStruct((batch, count), jnp.float32)
+    gate = jax.ShapeDtypeStruct((batch, length, count), jnp.float32)
+    out = jax.ShapeDtypeStruct((batch, length, heads, size), projected.dtype)
     results = plgpu.kernel(
         delta_inputs_kernel,
-        out_type=(jax.ShapeDtypeStruct((batch, heads, size), projected.dtype), gate, gate),
+        out_type=(out, gate, gate),
         grid=(batch, heads // WARPS),
         grid_names=("batch", "heads"),
         # The history is shifted in place, which is safe with no barrier: blocks own disjoint heads,

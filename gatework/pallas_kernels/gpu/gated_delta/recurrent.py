@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from gatework.pallas_kernels.arrays import pad_last
 from gatework.pallas_kernels.gpu import copies
-from gatework.pallas_kernels.gpu.hardware import fused
+from gatework.pallas_kernels.gpu.hardware import fused, shared_bytes
 from gatework.pallas_kernels.gpu.registers import Layout, Ref, along, load, options, store, zeros
 from gatework.pallas_kernels.launch import launcher
 
@@ -91,7 +91,8 @@ def recurrent(
     )
 
     # A long sequence comes through shared memory, ahead of its turn, and already in float32.
-    staged = length > _STAGE_TOKENS and not trace_every
+    ring_bytes = 2 * _STAGE_TOKENS * 4 * (2 * shape[0] + columns + 2)
+    staged = length > _STAGE_TOKENS and not trace_every and ring_bytes <= shared_bytes()
     if staged:
         q, k = (pad_last(x.astype(jnp.float32), _STAGE_TOKENS, 1, 1) for x in (q, k))
         v, g, beta = (
@@ -138,6 +139,7 @@ def recurrent(
             ring, loaded, consumed = refs[len(out_type) :]
             stage, tokens = turn & 1, pl.ds(turn * _STAGE_TOKENS, _STAGE_TOKENS)
             pl.when(turn >= 2)(lambda: plgpu.barrier_wait(consumed.at[stage]))
+            windows: list[Any]
             windows = [(own, tokens, pl.ds(source * shape[0], shape[0])) for own in key_rows]
             windows.append((row, tokens, pl.ds(head * v.shape[3] + part.start, columns)))
             windows += [(row, head, turn)] * 2

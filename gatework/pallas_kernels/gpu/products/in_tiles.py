@@ -230,10 +230,13 @@ def _launch(
                 store(out_ref.at[split, tile, pl.ds(first_output, each)], sums)
                 return
             for at in range(0, each, 64):
-                copies.wait_until_sent(only_read=True)
-                store_transposed(outgoing.at[worker], sums[at : at + 64])
-                target = out_ref.at[pl.ds(tile * rows, rows), pl.ds(first_output + at, 64)]
-                copies.send(outgoing.at[worker], target)
+
+                @pl.when(first_output + at < height)
+                def _(at: int = at) -> None:
+                    copies.wait_until_sent(only_read=True)
+                    store_transposed(outgoing.at[worker], sums[at : at + 64])
+                    target = out_ref.at[pl.ds(tile * rows, rows), pl.ds(first_output + at, 64)]
+                    copies.send(outgoing.at[worker], target)
 
         @pl.when(worker < workers)
         def _() -> None:
@@ -252,7 +255,7 @@ def _launch(
     if dtype is None:
         out_type = jax.ShapeDtypeStruct((splits, tiles, blocks * block, rows), jnp.float32)
     else:
-        out_type = jax.ShapeDtypeStruct((tiles * rows, blocks * block), dtype)
+        out_type = jax.ShapeDtypeStruct((tiles * rows, round_up(height, 64)), dtype)
     return plgpu.kernel(
         product_kernel,
         out_type=out_type,
