@@ -30,7 +30,7 @@ def read_bandwidth():
 
 def memory(model, batch, length):
     capacity = capacity_for(batch, length, model.context)
-    cache = bytes_of(jax.eval_shape(lambda model: model.init_cache(batch, capacity), model))
+    cache = bytes_of(jax.eval_shape(lambda m: m.init_cache(batch, capacity, narrow=True), model))
     held = f"weights {bytes_of(model) / 1e9:.2f} GB, cache {cache / 1e9:.2f} GB"
     if not (statistics := jax.devices()[0].memory_stats()):
         return held
@@ -43,13 +43,15 @@ def add_model_arguments(parser):
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--quantize", help="a format, such as q8_0 or affine4")
     parser.add_argument("--layers", type=int, help="keeps only a preset's first layers")
+    parser.add_argument("--kv-cache", help="a format for keys and values, such as float8_e4m3fn")
     parser.add_argument("--invariant", action="store_true", help="Precision(invariant=True)")
 
 
 def build(arguments):
     jax.config.update("jax_enable_compilation_cache", "JAX_COMPILATION_CACHE_DIR" in os.environ)
+    policy = gw.Precision(kv_cache=arguments.kv_cache, invariant=arguments.invariant)
     options = {"dtype": arguments.dtype, "quantize": arguments.quantize}
-    options |= {"precision": gw.Precision(invariant=True)} if arguments.invariant else {}
+    options |= {"precision": policy} if policy != gw.Precision() else {}
     if arguments.model in gw.models.PRESETS:
         depth = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
         model = gw.from_config(gw.models.PRESETS[arguments.model] | depth, **options)

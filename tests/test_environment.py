@@ -14,6 +14,7 @@ from gatework import environment
 from gatework.cli import app
 from gatework.ops import backends
 from gatework.workloads import WORKLOADS, Workload
+from tests.ops import combination
 
 on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it stands in for a GPU")
 
@@ -39,39 +40,23 @@ assert not jax._src.xla_bridge.backends_are_initialized()
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-PORTABLE = {"route", "gated_delta_step", "delta_inputs", "experts, one token"}
-PORTABLE |= {"linear, one row", "linear, affine4, one row"}
-
-
 @pytest.mark.parametrize(
-    ("kind", "capability", "with_kernels", "reason"),
+    ("kind", "capability", "says"),
     [
-        ("NVIDIA A100", "8.0", PORTABLE, "NVIDIA A100 is not a Hopper GPU"),
-        ("Tesla T4", "7.5", set(), "Tesla T4 is not"),
-        pytest.param(
-            "NVIDIA H100", "9.0", {*WORKLOADS} - {"attention"}, "", marks=pytest.mark.exhaustive
-        ),
-        pytest.param(
-            "NVIDIA B200",
-            "10.0",
-            PORTABLE,
-            "NVIDIA B200 is not a Hopper GPU",
-            marks=pytest.mark.exhaustive,
-        ),
-        pytest.param(
-            "AMD Instinct", "gfx942", set(), "AMD Instinct is not", marks=pytest.mark.exhaustive
-        ),
+        ("NVIDIA A100", "8.0", "are compiled for capability 8.0, but not run on such a card"),
+        ("Tesla T4", "7.5", None),
+        combination("NVIDIA H100", "9.0", "checked and timed on an H100"),
+        combination("NVIDIA Thor", "11.0", "not even compiled"),
+        combination("AMD Instinct", "gfx942", None),
     ],
 )
-def test_a_card_gets_the_kernels_that_it_can_run(
-    monkeypatch, kind, capability, with_kernels, reason
-):
+def test_a_card_gets_the_kernels_that_it_can_run(monkeypatch, kind, capability, says):
     card = types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
     monkeypatch.setattr(backends, "default_device", lambda: card)
     monkeypatch.delitem(WORKLOADS, "attention")  # it would look for cuDNN
-    kernels = gw.info().kernels
-    assert {name for name, own in kernels.items() if own["backend"] == "gpu"} == with_kernels
-    assert reason in kernels["linear"]["reason"] and reason in kernels["sample"]["reason"]
+    info = gw.info()
+    assert {own["backend"] for own in info.kernels.values()} == {"gpu" if says else "xla"}
+    assert (says or f"{kind} is not") in repr(info)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 from jaxlib.mlir import ir
 
+import gatework as gw
+from benchmarks.other_card import lower_as
 from gatework import internals
 
 pytestmark = pytest.mark.versions
@@ -85,6 +87,17 @@ def test_from_registers():
         ones = mgpu.FragmentedArray.splat(one, (64, 8), mgpu.WGMMA_LAYOUT)
         again = internals.from_registers(ones.registers, ones.layout)
         assert (again.shape, again.layout, again.is_signed) == ((64, 8), mgpu.WGMMA_LAYOUT, None)
+
+
+def test_a_kernel_lowers_for_an_a100(monkeypatch):
+    """That takes `gpu_architecture`, `tile_columns` and `with_barrier_address`."""
+    lower_as("8.0", monkeypatch.setattr)
+    assert internals.gpu_architecture() == (8, 0)
+    # No other test has this shape, and so none gets this trace.
+    x, weight = jnp.ones((11, 192), "bfloat16"), gw.quantize(np.ones((72, 192), "f"), "q8_0")
+    traced = jax.jit(lambda *arrays: gw.ops.linear(*arrays, backend="gpu")).trace(x, weight)
+    assert "with_barrier_address" in str(traced.jaxpr) and "wgmma" not in str(traced.jaxpr)
+    assert "product_kernel" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_use_compilation_store(monkeypatch):

@@ -3,9 +3,9 @@
 from flax import nnx
 from jaxtyping import Array, Float
 
-from gatework.formats.floats import wide
+from gatework.layers.placement import placement
 from gatework.layers.weights import Blank
-from gatework.ops.norm import rms_norm
+from gatework.ops.norm import scaled_norm
 
 
 class RMSNorm(nnx.Module):
@@ -16,5 +16,6 @@ class RMSNorm(nnx.Module):
         self.eps, self.offset = eps, offset
 
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-        scale = self.offset + self.weight[...].astype(wide(x.dtype))
-        return (rms_norm(x, self.eps) * scale).astype(x.dtype)
+        here = placement.value
+        backend = here.backend if here.mesh is None else "xla"  # a kernel would need its shard
+        return scaled_norm(x, self.weight[...], self.eps, self.offset, backend)

@@ -9,8 +9,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from gatework import internals
+from gatework.formats.elements import Floats
 from gatework.formats.floats import wide
 from gatework.formats.stored import Rows, Stored, values_of
+from gatework.formats.vocabulary import number_format
 from gatework.ops.backends import AMPERE, HOPPER, TPU, Backend, invariant, kernels
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 
@@ -183,21 +185,29 @@ def _kernel(
     backend: str,
     settings: _Settings,
     q: Array,
-    k: Array,
-    v: Array,
+    k: Any,
+    v: Any,
     offsets: Array | None,
     pages: Array | None,
 ) -> Array:
     offsets = jnp.zeros(len(q), jnp.int32) if offsets is None else offsets.astype(jnp.int32)
     kernel, options = kernels(backend, "attention"), settings._asdict()
     options |= {"in_order": True} if invariant.value else {}
-    k, v = values_of(k), values_of(v)
+    k, v = (x.codes if backend == "gpu" and _reads_codes(x) else values_of(x) for x in (k, v))
     if pages is None:
         return kernel.attention(q, k, v, offsets, **options)
     return kernel.over_pages(q, k, v, offsets, pages, **options)
 
 
 _gpu, _splash = (with_gradient_of(_xla)(functools.partial(_kernel, b)) for b in ("gpu", "tpu"))
+
+
+def _reads_codes(rows: Rows) -> bool:
+    """Whether the GPU kernel takes a narrow cache as it is. It then adds in another order."""
+    if not isinstance(rows, Stored) or invariant.value or rows.size % (2 * _KERNEL_HEAD_STEP):
+        return False
+    target = number_format(rows.format)
+    return isinstance(target, Floats) and target.dtype == jnp.float8_e4m3fn
 
 
 def _gpu_limit(_: _Settings, q: Array, k: Array, v: Array, *rest: object) -> str | None:
@@ -210,8 +220,8 @@ def _gpu_limit(_: _Settings, q: Array, k: Array, v: Array, *rest: object) -> str
 
 
 def _gpu_drawback(_: _Settings, q: Array, k: Rows, *rest: object) -> str | None:
-    if isinstance(k, Stored):
-        return "for the kernel, all of a narrow cache would first be widened"
+    if isinstance(k, Stored) and not _reads_codes(k):
+        return "for the kernel, all of this narrow cache would first be widened"
     return None if q.shape[1] <= _FEW_QUERIES else f"the kernel is for up to {_FEW_QUERIES} queries"
 
 

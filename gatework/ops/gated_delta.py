@@ -13,6 +13,7 @@ from gatework.ops import checks, delta_rule
 from gatework.ops.backends import AMPERE, TPU, Backend, invariant, kernels
 from gatework.ops.dispatch import (
     TOO_MANY_ELEMENTS,
+    Form,
     Implementations,
     Kernel,
     Plain,
@@ -186,10 +187,11 @@ def _unflatten(results: tuple[Array, ...], batch: tuple[int, ...]) -> Any:
     return tuple(x.reshape(*batch, *x.shape[1:]) for x in results)
 
 
-def _fold_marks(*arrays: Any) -> tuple[Array, ...]:
+def _fold_marks(*arrays: Any, by_token: bool = False) -> tuple[Array, ...]:
     """Expresses the mask and the segments in the rule's own inputs."""
     q, k, v, g, beta, state, mask, segment_ids = arrays
-    g = jnp.maximum(g, _FORGET)
+    if not by_token:  # where -inf does no harm
+        g = jnp.maximum(g, _FORGET)
     if segment_ids is not None:
         places = jnp.broadcast_to(jnp.arange(g.shape[1]), g.shape[:2])
         latest = lax.cummax(places if mask is None else jnp.where(mask, places, -1), axis=1)
@@ -204,14 +206,21 @@ def _fold_marks(*arrays: Any) -> tuple[Array, ...]:
 
 def _sequence_xla(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
     in_order = invariant.value and not settings.trace
-    return (_by_token_xla if in_order else _forward_xla)(settings, *_fold_marks(*arrays))
+    return (_by_token_xla if in_order else _forward_xla)(
+        settings, *_fold_marks(*arrays, by_token=in_order)
+    )
 
 
 def _forward_xla(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
     return delta_rule.chunked(*arrays, **settings._asdict())
 
 
-@with_gradient_of(_forward_xla)
+def _in_chunks(form: Form) -> Form:
+    """For the gradient of a form that goes token by token."""
+    return lambda settings, *arrays: form(settings, *_fold_marks(*arrays, None, None))
+
+
+@with_gradient_of(_in_chunks(_forward_xla))
 def _by_token_xla(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
     def step(state: Array, token: list[Array]) -> tuple[Array, Array]:
         return _step_xla(settings, *token, state)[::-1]
@@ -222,7 +231,9 @@ def _by_token_xla(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
 
 def _sequence_gpu(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
     in_order = invariant.value and not settings.trace
-    return (_by_token_gpu if in_order else _fastest_gpu)(settings, *_fold_marks(*arrays))
+    return (_by_token_gpu if in_order else _fastest_gpu)(
+        settings, *_fold_marks(*arrays, by_token=in_order)
+    )
 
 
 def _fastest_gpu(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
@@ -237,7 +248,7 @@ def _fastest_gpu(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
     return _forward_gpu(settings, *arrays)
 
 
-@with_gradient_of(_fastest_gpu)
+@with_gradient_of(_in_chunks(_fastest_gpu))
 def _by_token_gpu(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
     recurrent = kernels("gpu", "gated_delta.recurrent").recurrent
     return recurrent(*arrays, scale=settings.scale, tiled=settings.tiled)

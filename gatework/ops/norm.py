@@ -1,11 +1,22 @@
 """Root-mean-square normalisation."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from gatework.formats.floats import wide
+from gatework.ops.backends import AMPERE, Backend, invariant, kernels, unless_plain
+from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
+
+_KERNEL_STEP, _KERNEL_SIZE = 128, 8192
+
+
+class _Settings(NamedTuple):
+    eps: float
+    offset: float
 
 
 @jax.named_scope("rms_norm")
@@ -13,3 +24,44 @@ def rms_norm(x: Float[Array, "*batch size"], eps: float) -> Float[Array, "*batch
     """x over its root mean square, in float32."""
     x = x.astype(wide(x.dtype))
     return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
+def scaled_norm(
+    x: Float[Array, "*batch size"],
+    weight: Float[Array, " size"],
+    eps: float,
+    offset: float,
+    backend: Backend,
+) -> Float[Array, "*batch size"]:
+    """`rms_norm` times `offset` + weight, in x's dtype."""
+    settings = _Settings(eps, offset)
+    if not invariant.value:  # XLA fuses it with its neighbours
+        return _xla(settings, x, weight)
+    # Only models call this, and a model's backend names a kernel only where there is one.
+    named = backend == "gpu" and not _limit(settings, x, weight)
+    return dispatch(
+        "norm", _IMPLEMENTATIONS, backend if named else unless_plain(backend), settings, x, weight
+    )
+
+
+def _xla(settings: _Settings, x: Array, weight: Array) -> Array:
+    scale = settings.offset + weight.astype(wide(x.dtype))
+    return (rms_norm(x, settings.eps) * scale).astype(x.dtype)
+
+
+@with_gradient_of(_xla)
+def _gpu(settings: _Settings, x: Array, weight: Array) -> Array:
+    rows = x.reshape(-1, x.shape[-1])
+    return kernels("gpu", "norm").scaled_norm(rows, weight, **settings._asdict()).reshape(x.shape)
+
+
+def _limit(_: _Settings, x: Array, weight: Array) -> str | None:
+    if x.shape[-1] % _KERNEL_STEP or x.shape[-1] > _KERNEL_SIZE:
+        return f"the kernel takes sizes that are multiples of {_KERNEL_STEP} up to {_KERNEL_SIZE}"
+    return None
+
+
+_IMPLEMENTATIONS: Implementations[_Settings, Array, Array, Array] = [
+    Kernel(AMPERE, _gpu, _limit, invariant=True),
+    Plain(_xla, invariant=True),
+]

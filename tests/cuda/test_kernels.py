@@ -8,6 +8,7 @@ import jax
 import pytest
 
 from gatework import ops
+from gatework.formats.stored import store
 from gatework.layers.calls import COMPILER_OPTIONS
 from gatework.ops.attention import attention
 from gatework.ops.prepare_delta import prepare_delta
@@ -21,6 +22,7 @@ from tests.tpu.test_kernels import attend, linear
 pytestmark = pytest.mark.cuda_compiler
 
 QUERIES, POOL = spec(128, 1, 16, 256, dtype="bfloat16"), spec(512, 64, 4, 256, dtype="bfloat16")
+FP8 = jax.eval_shape(lambda x: store(x, "float8_e4m3fn"), spec(128, 256, 4, 256, dtype="bfloat16"))
 CASES = {name: case for name, case in TPU_CASES.items() if "attention" not in name} | {
     **{f"linear {format} 1": linear(format, 1) for format in ("affine3", "q6_k", "nvfp4")},
     "linear q4_k 16": linear("q4_k", 16),
@@ -29,6 +31,7 @@ CASES = {name: case for name, case in TPU_CASES.items() if "attention" not in na
     "attention in splits": attend(1, 1, 32768, 16, 4, 256),
     "attention of a batch": attend(128, 1, 1024, 32, 8, 64),
     "attention largest": attend(1, 16, 4096, 16, 2, 512, 1024),
+    "attention in fp8": (attention, [QUERIES, FP8, FP8, spec(128, dtype="int32")], {"scale": 0.1}),
     "attention over pages": (
         attention,
         [QUERIES, POOL, POOL, spec(128, dtype="int32"), spec(128, 64, dtype="int32")],

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.cuda_compiler
 
 # What takes the most shared memory or registers, and what the workloads leave out.
 FURTHER = (
-    *("attention largest", "attention over pages", "delta largest", "linear largest"),
+    *("attention largest", "attention in fp8", "delta largest", "linear largest"),
     *("linear q4_k 16", "linear affine3 2048", "experts bfloat16 65536", "sample largest"),
 )
 MOST_SPILLED = 160  # bytes

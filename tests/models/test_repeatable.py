@@ -9,7 +9,7 @@ import gatework as gw
 pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 
 # Deep enough to hold each kind of layer.
-DEPTHS = {"qwen3.5-9b": 8, "gemma-4-26b-a4b": 6, "lfm2-8b-a1b": 7}
+DEPTHS = {"qwen3.5-9b": 8, "qwen3.5-35b-a3b": 4, "gemma-4-26b-a4b": 6, "lfm2-8b-a1b": 7}
 
 
 @pytest.mark.parametrize("quantize", [None, "affine4"])

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from gatework.formats.stored import store
 from gatework.ops.attention import PAGE, attention
 from gatework.ops.explain import explain
 from tests import references
@@ -107,6 +108,23 @@ def test_the_gpu_kernel_matches_float64(monkeypatch, length, heads, keys, offset
     references.assert_close(out, expected, 3e-3 if dtype == "bfloat16" else 4e-4)
     if ON_GPU:
         assert all((run(q, k, v, offsets) == out).all() for _ in range(50))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("length", "heads", "keys"),
+    [(2, (2, 1, 128), 70), gpu_only(1, (16, 4, 256), 5001), gpu_only(5, (16, 2, 512), 700)],
+)
+def test_the_gpu_kernel_reads_an_fp8_cache(length, heads, keys):
+    rng, offsets = np.random.default_rng(0), np.int32([keys - length, 3])
+    q = jnp.asarray(rng.standard_normal((2, length, heads[0], heads[2])), jnp.bfloat16)
+    rows = rng.standard_normal((2, 2, keys, *heads[1:])).astype(jnp.float8_e4m3fn)
+    k, v = (store(jnp.asarray(x.astype(jnp.bfloat16)), "float8_e4m3fn") for x in rows)
+    run = functools.partial(attention, scale=0.1, backend="gpu")
+    assert "u16[" in str(jax.make_jaxpr(run)(q, k, v, offsets))
+    with kernels_runnable():
+        out = run(q, k, v, offsets)
+    references.assert_close(out, references.attention(q, *rows, offsets, 0.1), 3e-3)
 
 
 @pytest.mark.parametrize("named", ["xla", pytest.param("gpu", marks=pytest.mark.exhaustive)])

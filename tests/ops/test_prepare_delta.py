@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gatework.ops.backends import invariant
 from gatework.ops.explain import explain
 from gatework.ops.prepare_delta import prepare_delta
 from tests import references
@@ -53,7 +52,7 @@ def test_the_kernel_takes_a_padded_sequence(length):
     _, history, *rest = delta_layer_inputs(0, 2, 2, 4, 32)
     tokens = delta_layer_inputs(1, 2 * length, 2, 4, 32)[0].reshape(2, length, -1)
     counts = np.int32([length, length - 3])
-    with kernels_runnable(), invariant(True):
+    with kernels_runnable():
         inputs, after = prepare_delta(
             tokens, history, *rest, keys=(2, 32), counts=counts, backend="gpu"
         )

@@ -152,7 +152,7 @@ OTHER_FORMATS = [name for name in FORMATS if name not in ("q8_0", "affine8", "af
         *(
             pytest.param(format, rows, 1027, 4352, marks=on_gpu)
             for format in OTHER_FORMATS
-            for rows in (1, 16, 600)
+            for rows in (1, 3, 16, 600)
         ),
     ],
 )

@@ -185,7 +185,14 @@ def test_a_users_module_and_a_closed_over_model():
 def test_explain_shows_it():
     model = model_of("tiny-qwen3.5-moe", "bfloat16", None, 1)
     calls = gw.explain(model, [[1, 2]])
-    assert {call.op for call in calls} == {"linear", "gated_delta", "route", "experts"}
+    assert {call.op for call in calls} == {
+        "linear",
+        "norm",
+        "delta_inputs",
+        "gated_delta",
+        "route",
+        "experts",
+    }
     assert all(call.invariant for call in calls) and "invariant" in repr(calls)
     usual = gw.explain(gw.replace(model, precision=gw.Precision()), [[1, 2]])
     assert not any(call.invariant for call in usual)

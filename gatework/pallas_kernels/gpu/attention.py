@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
+from gatework.formats.packed import FORMATS
 from gatework.pallas_kernels.arrays import pad_last
 from gatework.pallas_kernels.gpu import copies
 from gatework.pallas_kernels.gpu.hardware import (
@@ -23,6 +24,7 @@ from gatework.pallas_kernels.gpu.hardware import (
     sm_count,
     store_transposed,
 )
+from gatework.pallas_kernels.gpu.products.dequantize import elements
 from gatework.pallas_kernels.gpu.registers import (
     TILE_ROWS,
     Ref,
@@ -59,14 +61,14 @@ class Tuning(NamedTuple):
     stages: int  # tiles in flight
 
 
-def _tuning(q: Float[Array, "B T H D"], key_heads: int, slots: int) -> Tuning:
+def _tuning(q: Float[Array, "B T H D"], key_heads: int, slots: int, key_bytes: int) -> Tuning:
     batch, length, heads, size = q.shape
     wanted = length * heads // key_heads
     most = min(_MOST_QUERIES, pl.next_power_of_2(_MOST_SUMS // size + 1) // 2)
     queries = min(max(pl.next_power_of_2(wanted), TILE_ROWS), most)
     blocks = batch * key_heads * pl.cdiv(wanted, queries)
     splits = min(max(sm_count() // blocks, 1), pl.cdiv(slots, _KEYS), _MOST_SPLITS)
-    tile, others = (n * q.dtype.itemsize for n in (_KEYS * size, queries * (size + _KEYS)))
+    tile, others = _KEYS * size * key_bytes, queries * (size + _KEYS) * q.dtype.itemsize
     stages = min(max(_RING_BYTES // tile, _FEWEST_STAGES), _MOST_STAGES)
     return Tuning(queries, splits, min(stages, (shared_bytes() - others) // tile))
 
@@ -84,13 +86,23 @@ def _attention(
 ) -> Float[Array, "B T H D"]:
     """Query t sits at key `offsets + t`. D is a multiple of 64.
 
+    Keys and values may be uint8, the bits of `float8_e4m3fn`, if D is a multiple of 128.
     With `in_order` a row's keys are not split, so a query's result is the same in any call.
     """
     (batch, length, heads, size), key_heads = q.shape, k.shape[2]
     k, v = (x.reshape(len(x), -1, key_heads * size) for x in (k, v))
+    if coded := k.dtype == jnp.uint8:
+        # Two codes to a word. The kernel takes all the even columns, and then all the odd ones.
+        k, v = (
+            lax.bitcast_convert_type(x.reshape(*x.shape[:2], -1, 2), jnp.uint16) for x in (k, v)
+        )
+        q = q.reshape(*q.shape[:3], -1, 2).swapaxes(3, 4).reshape(q.shape)
     k, v = (pad_last(x, _KEYS if x.shape[1] < _KEYS else TILE_ROWS, 1) for x in (k, v))
     slots, group = k.shape[1] * (1 if pages is None else pages.shape[1]), heads // key_heads
-    work, tuning = _Work(length, group, slots, scale, window), _tuning(q, key_heads, slots)
+    work, tuning = (
+        _Work(length, group, slots, scale, window),
+        _tuning(q, key_heads, slots, 1 if coded else 2),
+    )
     tuning = tuning._replace(splits=1) if in_order else tuning
     rows = q.reshape(batch, length, key_heads, group, size).swapaxes(1, 2)
     rows = pad_last(rows.reshape(batch, key_heads, -1, size), tuning.queries, 1)
@@ -98,6 +110,7 @@ def _attention(
     out = outs[0] if tuning.splits == 1 else _merged(outs, logsumexps)
     out = out.swapaxes(-1, -2).reshape(rows.shape)[:, :, : length * group]
     out = out.reshape(batch, key_heads, length, group, size).swapaxes(1, 2)
+    out = out.reshape(*q.shape[:3], 2, -1).swapaxes(3, 4) if coded else out
     return out.reshape(q.shape).astype(q.dtype)
 
 
@@ -141,7 +154,7 @@ def _in_splits(
 ) -> tuple[Float[Array, "splits blocks D queries"], Float[Array, "splits blocks queries"]]:
     batch, key_heads, _, size = q.shape
     (length, group, slots, scale, window), (queries, splits, stages) = work, tuning
-    tiles, shape = q.shape[2] // queries, (_KEYS, queries)
+    tiles, shape, words = q.shape[2] // queries, (_KEYS, queries), k.shape[2] // key_heads
 
     def attention_kernel(
         q_ref: Ref, k_ref: Ref, v_ref: Ref, offsets_ref: Ref, pages_ref: Ref | None, *refs: Ref
@@ -171,7 +184,7 @@ def _in_splits(
                 stage = lax.rem(2 * step + half, jnp.int32(stages))
                 wait = functools.partial(plgpu.barrier_wait, consumed.at[stage])
                 pl.when(2 * step + half >= stages)(wait)
-                window = *keys, pl.ds(head * size, size)
+                window = *keys, pl.ds(head * words, words)
                 copies.fetch(ref, window, ring.at[stage], loaded.at[stage])
 
         def times_tile(turn: Array, right: Ref, plus: Array | None = None) -> Array:
@@ -179,8 +192,11 @@ def _in_splits(
             stage = lax.rem(turn, jnp.int32(stages))
             plgpu.barrier_wait(loaded.at[stage])
             left = ring.at[stage] if plus is None else ring.at[stage].T
+            if words < size:
+                slots = elements(plgpu.load(left, layout=_WGMMA), FORMATS["fp8"], _WGMMA)
+                left = jnp.concatenate([x.astype(q.dtype) for x in slots], 1 if plus is None else 0)
             [result] = multiply(Product(left, right, plus=plus, transpose_right=True))
-            if interpreting():  # its stand-in reads with plain loads, which TMA does not wait for
+            if interpreting() or words < size:  # TMA does not wait for plain loads
                 copies.commit()
             pl.when(turn + stages < 2 * steps)(lambda: plgpu.barrier_arrive(consumed.at[stage]))
             return result
@@ -230,7 +246,7 @@ def _in_splits(
         scratch_types=(
             swizzled((queries, size), q.dtype),
             swizzled((queries, _KEYS), q.dtype),
-            swizzled((stages, _KEYS, size), q.dtype),
+            swizzled((stages, _KEYS, words), k.dtype),
             plgpu.Barrier(),
             plgpu.Barrier(num_barriers=stages),
             plgpu.Barrier(num_barriers=stages),

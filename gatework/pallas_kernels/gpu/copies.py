@@ -19,7 +19,7 @@ from jaxlib.mlir.dialects import arith
 from gatework import internals
 from gatework.pallas_kernels.gpu import ptx
 from gatework.pallas_kernels.gpu.hardware import interpreting, is_hopper
-from gatework.pallas_kernels.gpu.registers import LANES, SWIZZLE_BYTES, WARPS, Ref
+from gatework.pallas_kernels.gpu.registers import LANES, SWIZZLE_BYTES, TILE_ROWS, WARPS, Ref
 
 _THREADS = WARPS * LANES
 _FETCH = "cp.async.cg.shared.global.L2::128B [$0 + {0}], [$1 + {1}], 16, $2;"
@@ -33,12 +33,17 @@ def _by_tma() -> bool:
     return is_hopper() or interpreting()
 
 
+def is_short(source: Ref, buffer: Ref) -> bool:
+    """Too few rows for TMA's tiles. Threads then copy it, so `commit` before `wgmma` reads it."""
+    return source.shape[-2] < TILE_ROWS and internals.tile_columns(buffer) is not None
+
+
 def fetch(source: Ref, window: tuple[Any, ...], buffer: Ref, barrier: Ref) -> None:
     """Starts to copy `source[window]`, and arrives at `barrier` when that is done.
 
     Where a `pl.ds` does not divide its axis, what lies past the end is read as zeros.
     """
-    if _by_tma():
+    if _by_tma() and not is_short(source, buffer):
         plgpu.copy_gmem_to_smem(source.at[window], buffer, barrier)
         return
     spans = [
@@ -65,7 +70,7 @@ def fetch(source: Ref, window: tuple[Any, ...], buffer: Ref, barrier: Ref) -> No
 
 def finish_fetching() -> None:
     """A thread that made its own copies must outlive them."""
-    if not _by_tma():
+    if not interpreting():
         plgpu.inline_mgpu()(lambda _: ptx.run("cp.async.wait_all;", "", []) or None)()
 
 
@@ -76,8 +81,8 @@ def commit() -> None:
 
 
 def send(buffer: Ref, target: Ref) -> None:
-    """Starts to copy out what this warpgroup has stored in `buffer`."""
-    if _by_tma():
+    """Starts to copy out what this warpgroup has stored in `buffer`, or its first rows."""
+    if _by_tma() and not is_short(target, buffer):
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(buffer, target)
         return

@@ -38,6 +38,7 @@ from gatework.pallas_kernels.gpu.products.factors import (
     scale_and_bias,
 )
 from gatework.pallas_kernels.gpu.products.tiling import (
+    FEWEST_ROWS,
     Stack,
     Tiling,
     fewest_columns,
@@ -91,7 +92,9 @@ def linear(
     if len(x) == 1 and not in_order:
         return each_row(x, weight[None], None, dtype)[0]
     rows = rows_of_one_weight(len(x), x.dtype, weight)
-    return _in_tiles(pad_last(x, rows, 1), weight[None], None, rows, dtype, in_order)[: len(x)]
+    short = len(x) < FEWEST_ROWS and not interpreting()  # `copies` moves those unpadded
+    tiles = x if short else pad_last(x, rows, 1)
+    return _in_tiles(tiles, weight[None], None, rows, dtype, in_order)[: len(x)]
 
 
 def grouped(
@@ -109,7 +112,8 @@ def grouped(
 def _in_tiles(
     x: Array, weight: Stack, plan: _Plan, rows: int, dtype: DTypeLike, in_order: bool
 ) -> Array:
-    dtype, tiling = jnp.dtype(dtype), tiling_for(rows, len(x) // rows, x.dtype, weight, in_order)
+    tiles = pl.cdiv(len(x), rows)
+    dtype, tiling = jnp.dtype(dtype), tiling_for(rows, tiles, x.dtype, weight, in_order)
     # A copy fills the last stage and block with zeros, but needs arrays of whole tiles.
     width = max(round_up(x.shape[1], fewest_columns(weight)), tiling.step)
     height = max(pl.cdiv(weight.shape[1], 8) * 8, tiling.workers * tiling.outputs)
@@ -124,7 +128,7 @@ def _in_tiles(
     finished = tiling.splits == 1 and dtype.itemsize == 2
     out = _launch(arrays, plan, weight, tiling, dtype if finished else None)
     if not finished:
-        out = out.sum(axis=0).swapaxes(1, 2).reshape(len(x), -1).astype(dtype)
+        out = out.sum(axis=0).swapaxes(1, 2).reshape(tiles * rows, -1).astype(dtype)
     return out[:, : weight.shape[1]]
 
 
@@ -153,7 +157,8 @@ def _launch(
 ) -> Array:
     """Gives finished rows, or with no `dtype`, float32 sums [splits, tiles, outputs, rows]."""
     rows, each, step, splits = tiling.rows, tiling.outputs, tiling.step, tiling.splits
-    tiles, workers = len(arrays.x[0]) // rows, tiling.workers
+    count, workers = len(arrays.x[0]), tiling.workers
+    tiles = pl.cdiv(count, rows)
     # Tiles that follow each other over one block of a single weight find it in the L2 cache.
     together = 1 if plan else max(n for n in range(1, _MOST_TOGETHER + 1) if tiles % n == 0)
     windows = _factor_windows(weight, tiling)
@@ -186,9 +191,9 @@ def _launch(
             group, output_block = _divmod(rest, blocks)
             return group * together + within, output_block * block, split
 
-        def wait_until_free(count: Array) -> None:
-            stage = _divmod(count, stages)[1]
-            pl.when(count >= stages)(lambda: plgpu.barrier_wait(consumed.at[stage]))
+        def wait_until_free(turn: Array) -> None:
+            stage = _divmod(turn, stages)[1]
+            pl.when(turn >= stages)(lambda: plgpu.barrier_wait(consumed.at[stage]))
 
         def fetch(round: Array) -> None:
             tile, first_output, split = item(round)
@@ -219,6 +224,8 @@ def _launch(
                     [ring.at[stage, mine] for ring in rings.factors],
                 )
                 plgpu.barrier_wait(loaded.at[stage])
+                if copies.is_short(sources.x[0], own.x[0]):
+                    copies.commit()
                 sums = _add(sums, _slabs(own, split * steps + index, weight, tiling), own.x)
                 copies.commit()  # orders these loads before TMA's next write to the stage
                 plgpu.barrier_arrive(consumed.at[stage])
@@ -235,8 +242,8 @@ def _launch(
                 def _(at: int = at) -> None:
                     copies.wait_until_sent(only_read=True)
                     store_transposed(outgoing.at[worker], sums[at : at + 64])
-                    target = out_ref.at[pl.ds(tile * rows, rows), pl.ds(first_output + at, 64)]
-                    copies.send(outgoing.at[worker], target)
+                    own = pl.ds(tile * rows, min(rows, count)), pl.ds(first_output + at, 64)
+                    copies.send(outgoing.at[worker], out_ref.at[own])
 
         @pl.when(worker < workers)
         def _() -> None:
@@ -255,7 +262,7 @@ def _launch(
     if dtype is None:
         out_type = jax.ShapeDtypeStruct((splits, tiles, blocks * block, rows), jnp.float32)
     else:
-        out_type = jax.ShapeDtypeStruct((tiles * rows, round_up(height, 64)), dtype)
+        out_type = jax.ShapeDtypeStruct((count, round_up(height, 64)), dtype)
     return plgpu.kernel(
         product_kernel,
         out_type=out_type,

@@ -1,0 +1,25 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from gatework.ops import backends
+from gatework.ops.explain import explain
+from gatework.ops.norm import scaled_norm
+from tests.conftest import kernels_runnable
+from tests.references import f64
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("dtype", "rows", "size"), [("bfloat16", 3, 2816), ("float32", 6, 128), ("float16", 1, 512)]
+)
+def test_the_kernel_rounds_once(dtype, rows, size):
+    rng = np.random.default_rng(0)
+    x, weight = (jnp.asarray(rng.standard_normal(shape), dtype) for shape in ((rows, size), size))
+    with kernels_runnable(), backends.invariant(True):
+        assert [call.backend for call in explain(scaled_norm, x, weight, 0.1, 1.0, "gpu")] == [
+            "gpu"
+        ]
+        out = scaled_norm(x, weight, 0.1, 1.0, "gpu")
+    exact = f64(x) / np.sqrt((f64(x) ** 2).mean(axis=1, keepdims=True) + 0.1) * (1 + f64(weight))
+    np.testing.assert_allclose(f64(out), exact, float(jnp.finfo(dtype).eps) / 2 + 1e-6, 1e-7)
