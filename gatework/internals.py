@@ -5,7 +5,7 @@ The ops' plain forms need none.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
@@ -60,38 +60,40 @@ def gpu_architecture() -> tuple[int, int]:
     return utils._infer_arch()
 
 
-def tile_columns(ref: Any) -> int | None:
-    """The width of the tiles that a Mosaic GPU reference is stored in, if it has any."""
-    from jax._src.pallas.mosaic_gpu.core import UntilingTransform
+def address_of(ref: Any) -> Array:
+    """Of a Mosaic GPU barrier, or a whole array, as an int64 for `inline_mgpu`.
 
-    tilings = [x.tiling for x in getattr(ref, "transforms", ()) if type(x) is UntilingTransform]
-    return tilings[0][-1] if tilings else None
-
-
-def with_barrier_address(barrier: Any, emit: Callable[[Any], object]) -> None:
-    """Has `emit` write MLIR that takes a barrier. `inline_mgpu` accepts none."""
+    That takes no barrier, and counts every reference as written, which an input may not be.
+    """
     from jax._src.state.primitives import get_ref_and_transforms
 
-    leaves, tree = jax.tree.flatten(get_ref_and_transforms(barrier, None, "barrier"))
-    _barrier_primitive().bind(*leaves, tree=tree, emit=emit)
+    leaves, tree = jax.tree.flatten(get_ref_and_transforms(ref, None, "address_of"))
+    return _address_primitive().bind(*leaves, tree=tree)
 
 
 @functools.cache
-def _barrier_primitive() -> Any:
-    from jax._src.pallas.mosaic_gpu import core, lowering, primitives
+def _address_primitive() -> Any:
+    from jax._src.pallas.mosaic_gpu import lowering, primitives
+    from jax._src.state import ReadEffect
+    from jax.experimental.mosaic import gpu as mgpu
     from jax.experimental.pallas.mosaic_gpu import LoweringSemantics
     from jax.extend.core import Primitive
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import llvm
 
-    primitive = Primitive("with_barrier_address")
-    primitive.multiple_results = True
-    primitive.def_effectful_abstract_eval(lambda *_, **__: ((), {core._memory_effect}))
+    primitive, result = Primitive("address_of"), jax.core.ShapedArray((), np.dtype("int64"))
+    primitive.def_effectful_abstract_eval(lambda *_, **__: (result, {ReadEffect(0)}))
 
     @lowering.register_lowering_rule(primitive, LoweringSemantics.Lane)
-    def _(context: Any, *leaves: Any, tree: Any, emit: Callable[[Any], object]) -> tuple[()]:
-        barrier, transforms = tree.unflatten(leaves)
-        index = primitives._get_barrier_base_index(context.avals_in[0], transforms)
-        emit((barrier if index is None else barrier[index]).get_ptr())
-        return ()
+    def _(context: Any, *leaves: Any, tree: Any) -> Any:
+        ref, transforms = tree.unflatten(leaves)
+        if isinstance(ref, ir.Value):
+            pointer = mgpu.utils.memref_ptr(ref)
+        else:
+            index = primitives._get_barrier_base_index(context.avals_in[0], transforms)
+            pointer = (ref if index is None else ref[index]).get_ptr()
+        address = llvm.ptrtoint(ir.IntegerType.get_signless(64), pointer)
+        return mgpu.FragmentedArray.splat(address, (), is_signed=True)
 
     return primitive
 

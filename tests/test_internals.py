@@ -90,13 +90,13 @@ def test_from_registers():
 
 
 def test_a_kernel_lowers_for_an_a100(monkeypatch):
-    """That takes `gpu_architecture`, `tile_columns` and `with_barrier_address`."""
+    """That takes `gpu_architecture` and `address_of`."""
     lower_as("8.0", monkeypatch.setattr)
     assert internals.gpu_architecture() == (8, 0)
     # No other test has this shape, and so none gets this trace.
     x, weight = jnp.ones((11, 192), "bfloat16"), gw.quantize(np.ones((72, 192), "f"), "q8_0")
     traced = jax.jit(lambda *arrays: gw.ops.linear(*arrays, backend="gpu")).trace(x, weight)
-    assert "with_barrier_address" in str(traced.jaxpr) and "wgmma" not in str(traced.jaxpr)
+    assert "address_of" in str(traced.jaxpr) and "wgmma" not in str(traced.jaxpr)
     assert "product_kernel" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 

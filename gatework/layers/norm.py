@@ -5,6 +5,7 @@ from jaxtyping import Array, Float
 
 from gatework.layers.placement import placement
 from gatework.layers.weights import Blank
+from gatework.ops.backends import Backend
 from gatework.ops.norm import scaled_norm
 
 
@@ -17,5 +18,6 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
         here = placement.value
-        backend = here.backend if here.mesh is None else "xla"  # a kernel would need its shard
+        # On a mesh, a kernel would need its shard.
+        backend: Backend = here.backend if here.mesh is None else "xla"
         return scaled_norm(x, self.weight[...], self.eps, self.offset, backend)

@@ -9,8 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
-from gatework import internals
-from gatework.pallas_kernels.gpu.registers import TILE_ROWS, Ref, tiled_and_swizzled
+from gatework.pallas_kernels.gpu.registers import TILE_ROWS, Ref, swizzling
 
 CHUNK_BYTES = 16  # what a thread copies at once, and what a swizzle moves as one
 
@@ -53,10 +52,9 @@ def address(ref: ir.Value, bits: int) -> ir.Value:
     return llvm.ptrtoint(ir.IntegerType.get_signless(bits), utils.memref_ptr(ref))
 
 
-def type_of(ref: Ref) -> plgpu.RefType:
-    """What `inline_mgpu` must be told of a reference."""
-    columns = internals.tile_columns(ref)
-    return plgpu.RefType(tiled_and_swizzled(columns, ref.dtype) if columns else ())
+def swizzled_type(ref: Ref, within: int = 0) -> plgpu.RefType:
+    """What `inline_mgpu` must be told of memory that `swizzled` made."""
+    return plgpu.RefType(swizzling(ref.shape[-1], ref.dtype, within))
 
 
 class SharedMatrix(NamedTuple):

@@ -26,11 +26,11 @@ def options(**settings: Any) -> plgpu.CompilerParams:
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike, within: int = 0) -> Ref:
     """Shared memory as the tensor cores read it, copied from an array with `within` columns."""
-    columns = math.gcd(SWIZZLE_BYTES // jnp.dtype(dtype).itemsize, shape[-1], within)
-    return plgpu.SMEM(shape, dtype, transforms=tiled_and_swizzled(columns, dtype))
+    return plgpu.SMEM(shape, dtype, transforms=swizzling(shape[-1], dtype, within))
 
 
-def tiled_and_swizzled(columns: int, dtype: DTypeLike) -> tuple[Any, Any]:
+def swizzling(width: int, dtype: DTypeLike, within: int) -> tuple[Any, Any]:
+    columns = math.gcd(SWIZZLE_BYTES // jnp.dtype(dtype).itemsize, width, within)
     swizzle = plgpu.SwizzleTransform(columns * jnp.dtype(dtype).itemsize)  # type: ignore[abstract]
     return plgpu.TilingTransform((TILE_ROWS, columns)), swizzle  # type: ignore[abstract]
 

@@ -82,7 +82,7 @@ def _by_warps(product: Any) -> Float[Array, "m n"]:
     left = left if isinstance(left, Array) else plgpu.load(left, layout=_WGMMA)
     result = plgpu.ShapeDtypeStruct(plus.shape, plus.dtype, layout=_WGMMA)
 
-    @plgpu.inline_mgpu(arg_types=(_WGMMA, ptx.type_of(right), _WGMMA), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(_WGMMA, ptx.swizzled_type(right), _WGMMA), return_type=result)
     def add_product(_: Any, left: Any, right: ir.Value, plus: Any) -> Any:
         # A thread's registers: blocks of 64 rows, blocks of 8 columns, and two rows 8 apart.
         lefts, sums = (x.registers.reshape(x.shape[0] // 64, -1, 2).copy() for x in (left, plus))

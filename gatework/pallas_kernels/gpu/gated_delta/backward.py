@@ -110,7 +110,7 @@ def _chunk_gradients(
             copies.fetch(ref, head_window(ref, row, tokens, source, key_size), smem, loaded)
         for ref, smem in zip(value_refs, value_smem, strict=True):
             copies.fetch(ref, head_window(ref, row, tokens, head, value_size), smem, loaded)
-        copies.fetch(gates_ref, (row, head, chunk), gate, loaded)
+        copies.fetch(gates_ref, (row, head, chunk), gate, loaded, plain=True)
         for ref, smem in zip(state_refs, state_smem, strict=True):
             copies.fetch(ref, (row, chunk, head), smem, states_loaded)
         (queries, keys), (values, d_out, new, d_surprise) = key_smem, value_smem

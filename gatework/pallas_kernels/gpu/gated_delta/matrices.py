@@ -81,7 +81,7 @@ def chunk_matrices(
         tokens, source = pl.ds(chunk * CHUNK, CHUNK), key_head(head, key_heads, heads, tiled)
         for ref, smem in (q_ref, q_smem), (k_ref, k_smem):
             copies.fetch(ref, head_window(ref, row, tokens, source, key_size), smem, loaded)
-        copies.fetch(gates_ref, (row, head, chunk), gates_smem, loaded)
+        copies.fetch(gates_ref, (row, head, chunk), gates_smem, loaded, plain=True)
         plgpu.barrier_wait(loaded)
 
         overlaps, scores = multiply(

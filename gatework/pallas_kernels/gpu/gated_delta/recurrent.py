@@ -144,7 +144,7 @@ def recurrent(
             windows.append((row, tokens, pl.ds(head * v.shape[3] + part.start, columns)))
             windows += [(row, head, turn)] * 2
             for ref, window, buffer in zip(inputs, windows, ring, strict=True):
-                copies.fetch(ref, window, buffer.at[stage], loaded.at[stage])
+                copies.fetch(ref, window, buffer.at[stage], loaded.at[stage], plain=True)
 
         def from_ring(turn: Array, state: Array) -> Array:
             (ring, loaded, consumed), stage = refs[len(out_type) :], turn & 1

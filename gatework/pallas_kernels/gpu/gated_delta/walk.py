@@ -112,7 +112,7 @@ def walk(
                 buffer = buffers.keys_and_queries.at[pl.ds(half * CHUNK, CHUNK)]
                 copy(ref, head_window(ref, row, tokens, source, key_size), buffer)
             copy(v_ref, (row, tokens, value_columns), buffers.values)
-            copy(gates_ref, (row, head, chunk), buffers.gates)
+            copy(gates_ref, (row, head, chunk), buffers.gates, plain=True)
             copy(matrices_ref, (row, head, chunk), buffers.matrices)
 
         def keep_state(state: Array, target: Ref) -> None:

@@ -204,12 +204,14 @@ def _launch(
                 stage, at = _divmod(round * steps + index, stages)[1], split * steps + index
                 wait_until_free(round * steps + index)
 
-                def copy(source: Ref, ring: Ref, *window: Any) -> None:
-                    copies.fetch(source, window, ring.at[stage], loaded.at[stage])
+                def copy(source: Ref, ring: Ref, *window: Any, plain: bool = False) -> None:
+                    copies.fetch(source, window, ring.at[stage], loaded.at[stage], plain)
 
-                copy(sources.matrix, rings.matrix, *own, pl.ds(at * words, words))
+                columns = pl.ds(at * words, words)
+                copy(sources.matrix, rings.matrix, *own, columns, plain=is_sliced(weight))
                 for *ends, held in zip(sources.factors, rings.factors, windows, strict=True):
-                    copy(*ends, *own, pl.ds(held.place(at)[0] * held.entries, held.entries))
+                    entries = pl.ds(held.place(at)[0] * held.entries, held.entries)
+                    copy(*ends, *own, entries, plain=True)
                 for pair in zip(sources.x, rings.x, strict=True):
                     copy(*pair, pl.ds(tile * rows, rows), pl.ds(at * step, step))
 
@@ -224,7 +226,7 @@ def _launch(
                     [ring.at[stage, mine] for ring in rings.factors],
                 )
                 plgpu.barrier_wait(loaded.at[stage])
-                if copies.is_short(sources.x[0], own.x[0]):
+                if copies.is_short(sources.x[0]):
                     copies.commit()
                 sums = _add(sums, _slabs(own, split * steps + index, weight, tiling), own.x)
                 copies.commit()  # orders these loads before TMA's next write to the stage

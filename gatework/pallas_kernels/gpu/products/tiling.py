@@ -105,7 +105,9 @@ def tiling_for(rows: int, tiles: int, x: DTypeLike, weight: Stack, in_order: boo
         step = max(step, least)
         return base._replace(outputs=outputs, step=step, slab=min(max(base.slab, group), step))
 
-    wide = _MEMORY_BOUND_ROWS < rows <= _MOST_EXPERT_ROWS
+    # Small floats take too many registers on their way for twice the sums.
+    small_floats = isinstance(weight, Quantized) and not weight.packed_format.integers
+    wide = _MEMORY_BOUND_ROWS < rows <= _MOST_EXPERT_ROWS and not small_floats
     # With no splits, it takes blocks of one worker to give most SMs a part of a narrow weight.
     ways = [(1, WORKERS), (1, 1)] if in_order else [(n + 1, WORKERS) for n in range(_MOST_SPLITS)]
     tilings = (
