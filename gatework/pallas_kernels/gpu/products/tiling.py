@@ -1,5 +1,6 @@
 """How the product kernel cuts up its work."""
 
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -54,7 +55,7 @@ def most_rows(x: DTypeLike, weight: Stack) -> int:
 def rows_of_one_weight(count: int, x: DTypeLike, weight: Stack) -> int:
     """In a tile. A Hopper takes twice an expert's, if that leaves room for two stages."""
     most = most_rows(x, weight)
-    if most == _MOST_EXPERT_ROWS and _has_room(2 * most, 64, _least_step(weight), weight):
+    if most == _MOST_EXPERT_ROWS and _has_room(2 * most, WORKERS * 64, _least_step(weight), weight):
         most *= 2
     return min(max(pl.next_power_of_2(count), FEWEST_ROWS), most)
 
@@ -63,10 +64,10 @@ def _least_step(weight: Stack) -> int:
     return max(getattr(weight, "group_size", 0), fewest_columns(weight))
 
 
-def _has_room(rows: int, outputs: int, step: int, weight: Stack) -> bool:
+def _has_room(rows: int, block: int, step: int, weight: Stack) -> bool:
     """For two stages, and the results on their way out."""
     factors = 16 * (len(jax.tree.leaves(weight)) - 1)
-    stage = WORKERS * outputs * (step * _weight_bytes(weight) + factors) + 2 * rows * step
+    stage = block * (step * _weight_bytes(weight) + factors) + 2 * rows * step
     return 2 * stage + WORKERS * rows * 128 <= shared_bytes()
 
 
@@ -87,33 +88,37 @@ def tiling_for(rows: int, tiles: int, x: DTypeLike, weight: Stack, in_order: boo
     """`in_order` allows no splits. Each sum then runs along its row, whatever else is chosen."""
     inputs, group = weight.shape[2], weight.group_size if isinstance(weight, Quantized) else 0
     usual = Tiling(rows, outputs=64, step=128, slab=64, stages=8, splits=1)
+    lone = in_order and not group and rows == FEWEST_ROWS  # one worker keeps up with memory
     if needs_float32(x, weight):
         base = usual if group else usual._replace(step=64)
     elif rows > _MEMORY_BOUND_ROWS:
         base = usual._replace(step=64) if rows > _MOST_EXPERT_ROWS else usual
-    elif group:  # more stages in flight would only delay the first
+    elif group or lone:  # more stages in flight would only delay the first
         base = usual._replace(step=512, slab=128, stages=3)
     else:
         base = usual._replace(step=256, slab=128)
 
-    def fitted(outputs: int) -> Tiling:
+    def fitted(outputs: int, workers: int) -> Tiling:
         step, least = base.step, _least_step(weight)
         while step > max(usual.step, inputs) or (
-            step > least and not _has_room(rows, outputs, step, weight)
+            step > least and not _has_room(rows, workers * outputs, step, weight)
         ):
             step //= 2
         step = max(step, least)
-        return base._replace(outputs=outputs, step=step, slab=min(max(base.slab, group), step))
+        slab = min(max(base.slab, group), step)
+        return base._replace(outputs=outputs, step=step, slab=slab, workers=workers)
 
     # Small floats take too many registers on their way for twice the sums.
     small_floats = isinstance(weight, Quantized) and not weight.packed_format.integers
     wide = _MEMORY_BOUND_ROWS < rows <= _MOST_EXPERT_ROWS and not small_floats
     # With no splits, it takes blocks of one worker to give most SMs a part of a narrow weight.
-    ways = [(1, WORKERS), (1, 1)] if in_order else [(n + 1, WORKERS) for n in range(_MOST_SPLITS)]
+    workers = (1,) if lone else (WORKERS, 1) if in_order else (WORKERS,)
     tilings = (
-        tiling._replace(splits=splits, workers=workers)
-        for tiling in map(fitted, (128, 64) if wide else (64,))
-        for splits, workers in ways
+        tiling._replace(splits=splits)
+        for tiling in itertools.starmap(
+            fitted, itertools.product((128, 64) if wide else (64,), workers)
+        )
+        for splits in range(1, 2 if in_order else _MOST_SPLITS + 1)
         if pl.cdiv(inputs, tiling.step) % splits == 0
     )
     return min(tilings, key=lambda tiling: _nanoseconds(tiling, tiles, weight))
