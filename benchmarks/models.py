@@ -84,7 +84,8 @@ def main():
     scaled = {"batch": (arguments.batch, wall.SHORT), "long": (1, LONG_CONTEXT)}
     for part, (batch, length) in scaled.items():
         if part in arguments.parts:
-            seconds = wall.step_seconds(generate, wall.prompts(model.vocabulary, length, batch))
+            at_once = wall.by_gatework(model, batch_size=batch)  # even where memory is short
+            seconds = wall.step_seconds(at_once, wall.prompts(model.vocabulary, length, batch))
             held = memory(model, batch, length + wall.STEPS + 2)
             print(f"decode at batch {batch}, after {length}: {1000 * seconds:.2f} ms; {held}")
     if "agreement" in arguments.parts:

@@ -61,7 +61,7 @@ def gpu_architecture() -> tuple[int, int]:
 
 
 def address_of(ref: Any) -> Array:
-    """Of a Mosaic GPU barrier, or a whole array, as an int64 for `inline_mgpu`.
+    """Of a Mosaic GPU barrier, or a contiguous array, as an int64 for `inline_mgpu`.
 
     That takes no barrier, and counts every reference as written, which an input may not be.
     """
@@ -88,6 +88,10 @@ def _address_primitive() -> Any:
     def _(context: Any, *leaves: Any, tree: Any) -> Any:
         ref, transforms = tree.unflatten(leaves)
         if isinstance(ref, ir.Value):
+            aval, indexers = tree.unflatten(context.avals_in)  # `vmap` adds one
+            ref = lowering._handle_transforms(context, aval, ref, indexers, transforms)[0]
+            if not mgpu.utils._is_contiguous_shape_slice(ir.MemRefType(ref.type)):
+                raise NotImplementedError("address_of takes a contiguous array.")
             pointer = mgpu.utils.memref_ptr(ref)
         else:
             index = primitives._get_barrier_base_index(context.avals_in[0], transforms)

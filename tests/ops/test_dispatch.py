@@ -111,7 +111,7 @@ def test_auto_runs_a_product_past_32_bit_offsets_in_plain_jax(stand_in):
 
 
 def test_cudnn_gets_no_gathered_queries_past_32_bit_offsets():
-    q, k = half(128, 512, 32, 136), half(128, 4096, 1, 136)
+    q, k = half(128, 512, 64, 72), half(128, 4096, 1, 72)
     run = functools.partial(attention, scale=1.0, window=8, backend="gpu")
     with pytest.raises(ValueError, match="32-bit offsets"):
         jax.eval_shape(run, q, k, k, spec(128, dtype="int32"))

@@ -184,6 +184,16 @@ def test_each_weight_is_rounded_once(backend, format, dtype):
     np.testing.assert_array_equal(out.T, np.asarray(weight.dequantize()).astype(dtype))
 
 
+@on_gpu
+@pytest.mark.parametrize("rows", [3, 16])
+def test_mapped_rows_meet_their_own_weights(rows):
+    rng = np.random.default_rng(0)
+    x, weight = (jnp.asarray(rng.standard_normal((4, n, 256)), "bfloat16") for n in (rows, 128))
+    weight = quantized(weight, "q8_0")
+    out = jax.vmap(lambda *own: ops.linear(*own, backend="gpu"), (1, 0))(x.swapaxes(0, 1), weight)
+    assert_close(out, f64(x) @ f64(weight.dequantize()).mT, BAR["bfloat16"])
+
+
 @pytest.mark.exhaustive_if_interpreted
 def test_quantized_linear_under_vmap_and_grad(backend):
     rng = np.random.default_rng(0)
