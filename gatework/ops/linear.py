@@ -20,8 +20,9 @@ from gatework.pallas_kernels.arrays import round_up
 
 _TPU_COLUMNS = 2**15
 _EQUAL_ROWS = 16
-# The kernel dequantizes a weight again for every tile of rows, and XLA once.
-_MOST_ROWS_IN_SLOW_FORMATS, _MOST_ROWS_ON_OTHER_CARDS = 512, 128
+# The kernel dequantizes a weight again for every tile of rows, and XLA once. So it has a limit,
+# by whether the card is a Hopper and the format a basic one.
+_MOST_ROWS = {(True, True): math.inf, (True, False): 512, (False, True): 128, (False, False): 64}
 # The kernels pad no axis of x or of the result beyond a multiple of this many elements.
 MOST_PADDING = 256
 
@@ -62,10 +63,17 @@ def _gpu_limit(_: DTypeLike, x: Array, weight: Weight) -> str | None:
 
 
 def _gpu_drawback(_: DTypeLike, x: Array, weight: Any) -> str | None:
-    most = _MOST_ROWS_ON_OTHER_CARDS if HOPPER.why_absent() else _MOST_ROWS_IN_SLOW_FORMATS
-    if math.prod(x.shape[:-1]) <= most or (weight.packed_format.basic and not HOPPER.why_absent()):
-        return None
-    return f"for over {most} rows, {weight.format} is best dequantized once"
+    rows, on_hopper = math.prod(x.shape[:-1]), not HOPPER.why_absent()
+    if rows > (most := _MOST_ROWS[on_hopper, weight.packed_format.basic]):
+        return f"for over {most} rows, {weight.format} is best dequantized once"
+    if (
+        rows == 1
+        and weight.format == "q8_0"
+        and weight.shape[1] > weight.shape[0]
+        and not on_hopper
+    ):
+        return "XLA reads long rows of q8_0 as fast"
+    return None
 
 
 def tpu_limit(*weights: Weight) -> str | None:

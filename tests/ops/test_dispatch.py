@@ -1,4 +1,5 @@
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -108,6 +109,22 @@ def test_auto_runs_a_product_past_32_bit_offsets_in_plain_jax(stand_in):
     stand_in("gpu")
     (call,) = explain(*TOO_LARGE["product"]())
     assert call.backend == "xla" and "32-bit offsets" in call.reason
+
+
+@pytest.mark.parametrize(
+    ("capability", "format", "rows", "chosen"),
+    [
+        ("9.0", "q4_k", 512, "gpu"),
+        ("9.0", "q4_k", 513, "xla"),
+        ("8.0", "q8_0", 128, "gpu"),
+        ("8.0", "q8_0", 129, "xla"),
+    ],
+)
+def test_many_rows_dequantize_a_weight_once(monkeypatch, capability, format, rows, chosen):
+    card = types.SimpleNamespace(platform="gpu", device_kind="It", compute_capability=capability)
+    monkeypatch.setattr(backends, "default_device", lambda: card)
+    (call,) = explain(ops.linear, half(rows, 256), packed(format, 128, 256))
+    assert call.backend == chosen
 
 
 def test_cudnn_gets_no_gathered_queries_past_32_bit_offsets():
