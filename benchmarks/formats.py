@@ -1,4 +1,4 @@
-"""Times a product in each packed format, through the kernels and in plain JAX.
+"""Times a product in each packed format, in plain JAX and through a GPU's kernels.
 
 python -m benchmarks.formats affine3 q4_k
 """
@@ -17,7 +17,7 @@ from gatework.formats.packed import FORMATS
 from gatework.formats.schemes import quantize_array, scheme
 from tests import references
 
-BACKENDS = "gpu", "xla"
+BACKENDS = ("gpu", "xla") if jax.default_backend() == "gpu" else ("xla",)
 
 
 def normal(*shape):
@@ -25,10 +25,12 @@ def normal(*shape):
 
 
 def compiled(backend, x, weights):
+    @jax.jit
     def call(x, weights):
         return [ops.linear(x, weight, backend=backend) for weight in weights]
 
-    return jax.jit(call).lower(x, weights).compile()
+    call(x, weights)
+    return call
 
 
 def error(x, weight, out):

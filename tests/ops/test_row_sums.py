@@ -52,3 +52,11 @@ def test_chosen_experts_are_not_copied(format):
         weight = jax.eval_shape(lambda dense: quantized(dense, format), weight)
     program = jax.jit(multiply_and_sum).lower(spec(8, 1024), weight, spec(8, dtype="int32"))
     assert program.compile().memory_analysis().temp_size_in_bytes < 0.6 * weight.nbytes
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is a CPU's loop")
+@pytest.mark.parametrize("format", ["affine3", *map(combination, ["affine5", "affine6", "q5_k"])])
+def test_one_row_reads_sliced_codes_in_place(format):
+    weight = jax.eval_shape(lambda dense: quantized(dense, format), jnp.zeros((512, 1024)))
+    program = jax.jit(multiply_and_sum).lower(spec(1, 1, 1024), weight)
+    assert program.compile().memory_analysis().temp_size_in_bytes < weight.nbytes
