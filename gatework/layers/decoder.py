@@ -195,8 +195,8 @@ class Decoder(nnx.Module):
         checks.shape("logits", "x", x, hidden, "[..., hidden]")
         current = jax.sharding.get_abstract_mesh()
         on_own_mesh = self.mesh is None or current == self.mesh.abstract_mesh
-        as_configured = on_own_mesh and (invariant.value or not self.precision.invariant)
-        inside = tap is not None or (checks.is_traced(x) and as_configured)
+        prepared = on_own_mesh and (invariant.value or not self.precision.invariant)
+        inside = tap is not None or (checks.is_traced(x) and prepared)
         return self._logits(x, tap) if inside else _lens(self, x)
 
     def _logits(self, x: Array, tap: Tap | None = None) -> Array:

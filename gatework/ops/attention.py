@@ -13,7 +13,7 @@ from gatework.formats.elements import Floats
 from gatework.formats.floats import wide
 from gatework.formats.stored import Rows, Stored, values_of
 from gatework.formats.vocabulary import number_format
-from gatework.ops.backends import AMPERE, HOPPER, TPU, Backend, invariant, kernels
+from gatework.ops.backends import AMPERE, HOPPER, TPU, Backend, invariant, kernels, order_of_sums
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 
 _KERNEL_HEAD_SIZE, _KERNEL_HEAD_STEP = 512, 64
@@ -191,8 +191,7 @@ def _kernel(
     pages: Array | None,
 ) -> Array:
     offsets = jnp.zeros(len(q), jnp.int32) if offsets is None else offsets.astype(jnp.int32)
-    kernel, options = kernels(backend, "attention"), settings._asdict()
-    options |= {"in_order": True} if invariant.value else {}
+    kernel, options = kernels(backend, "attention"), settings._asdict() | order_of_sums()
     k, v = (x.codes if backend == "gpu" and _reads_codes(x) else values_of(x) for x in (k, v))
     if pages is None:
         return kernel.attention(q, k, v, offsets, **options)

@@ -73,6 +73,16 @@ def unless_plain(backend: Backend) -> Backend:
     return "xla" if backend == "xla" else "auto"
 
 
+def gpu_if_able(backend: Backend, limit: str | None) -> Backend:
+    """A model's backend names a kernel only where there is one that takes the arguments."""
+    return backend if backend == "gpu" and not limit else unless_plain(backend)
+
+
+def order_of_sums() -> dict[str, bool]:
+    """A kernel's option for `invariant`. Only those that declare themselves so take it."""
+    return {"in_order": True} if invariant.value else {}
+
+
 def kernels(backend: str, name: str) -> ModuleType:
     """A file of kernels, imported on first use: Pallas is slow to import."""
     return importlib.import_module(f"gatework.pallas_kernels.{backend}.{name}")

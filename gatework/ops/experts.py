@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 from gatework.formats import Quantized
 from gatework.formats.floats import wide
 from gatework.ops import checks
-from gatework.ops.backends import AMPERE, TPU, Backend, invariant, kernels
+from gatework.ops.backends import AMPERE, TPU, Backend, invariant, kernels, order_of_sums
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 from gatework.ops.linear import MOST_PADDING, product, tpu_limit
 from gatework.ops.route import Routing
@@ -219,8 +219,7 @@ def _through_kernel(
         both = each_row(rows, gate_up, chosen, rows.dtype).reshape(chosen.size, -1)
         hidden = settings.activation(*jnp.split(both, 2, axis=-1)).astype(rows.dtype)
         return each_row(hidden, down, chosen.reshape(-1, 1), jnp.float32)[:, 0]
-    options = {"in_order": True} if invariant.value else {}
-    grouped = functools.partial(kernels(backend, "products").grouped, **options)
+    grouped = functools.partial(kernels(backend, "products").grouped, **order_of_sums())
     tiles = for_kernel(backend, chosen, rows.dtype, gate_up, down)
     both = grouped(rows[tiles.tokens], gate_up, tiles.experts, tiles.used)
     hidden = settings.activation(*jnp.split(both, 2, axis=-1)).astype(rows.dtype)

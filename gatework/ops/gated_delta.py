@@ -204,36 +204,32 @@ def _fold_marks(*arrays: Any, by_token: bool = False) -> tuple[Array, ...]:
     return q, k, v, g, beta, state
 
 
-def _sequence_xla(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
-    in_order = invariant.value and not settings.trace
-    return (_by_token_xla if in_order else _forward_xla)(
-        settings, *_fold_marks(*arrays, by_token=in_order)
-    )
+def _sequence(fastest: Form, by_token: Form) -> Form:
+    """Where bits must not vary, it goes token by token. Its gradient still goes in chunks."""
+
+    def in_chunks(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
+        return fastest(settings, *_fold_marks(*arrays, None, None))
+
+    in_order = with_gradient_of(in_chunks)(by_token)
+
+    def run(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
+        if invariant.value and not settings.trace:
+            return in_order(settings, *_fold_marks(*arrays, by_token=True))
+        return fastest(settings, *_fold_marks(*arrays))
+
+    return run
 
 
 def _forward_xla(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
     return delta_rule.chunked(*arrays, **settings._asdict())
 
 
-def _in_chunks(form: Form) -> Form:
-    """For the gradient of a form that goes token by token."""
-    return lambda settings, *arrays: form(settings, *_fold_marks(*arrays, None, None))
-
-
-@with_gradient_of(_in_chunks(_forward_xla))
 def _by_token_xla(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
     def step(state: Array, token: list[Array]) -> tuple[Array, Array]:
         return _step_xla(settings, *token, state)[::-1]
 
     state, out = lax.scan(step, arrays[5], [x.swapaxes(0, 1) for x in arrays[:5]])
     return out.swapaxes(0, 1), state
-
-
-def _sequence_gpu(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
-    in_order = invariant.value and not settings.trace
-    return (_by_token_gpu if in_order else _fastest_gpu)(
-        settings, *_fold_marks(*arrays, by_token=in_order)
-    )
 
 
 def _fastest_gpu(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
@@ -248,7 +244,6 @@ def _fastest_gpu(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
     return _forward_gpu(settings, *arrays)
 
 
-@with_gradient_of(_in_chunks(_fastest_gpu))
 def _by_token_gpu(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
     recurrent = kernels("gpu", "gated_delta.recurrent").recurrent
     return recurrent(*arrays, scale=settings.scale, tiled=settings.tiled)
@@ -267,6 +262,10 @@ def _forward_gpu(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
         return chunked(*arrays, scale=scale, tiled=tiled, trace=trace)[0]
     recurrent = kernels("gpu", "gated_delta.recurrent").recurrent
     return recurrent(*arrays, scale=scale, tiled=tiled, trace_every=chunk_size if trace else None)
+
+
+_sequence_xla = _sequence(_forward_xla, _by_token_xla)
+_sequence_gpu = _sequence(_fastest_gpu, _by_token_gpu)
 
 
 @with_gradient_of(_sequence_xla)

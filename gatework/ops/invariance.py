@@ -123,10 +123,9 @@ def _applied(primitive: Any, parameters: dict[str, Any], inputs: list[Any]) -> A
     ):
         return _pinned(exact_sum(inputs[0], tuple(parameters["axes"])).astype(dtype))
     elif name == "dot_general":
-        inputs = [*map(lax.optimization_barrier, inputs)]
+        apart = map(lax.optimization_barrier, inputs)
+        return _pinned(lax.optimization_barrier(primitive.bind(*apart, **parameters)))
     result = primitive.bind(*inputs, **primitive.get_bind_params(parameters))
-    if name == "dot_general":
-        return _pinned(lax.optimization_barrier(result))
     narrows = name == "convert_element_type" and jax.typeof(result).dtype.itemsize == 2
     return _pinned(result) if name in _ROUNDS or narrows else result
 

@@ -13,7 +13,16 @@ from jaxtyping import Array, ArrayLike, DTypeLike, Float
 from gatework.formats import Quantized
 from gatework.formats.floats import wide
 from gatework.ops import checks
-from gatework.ops.backends import AMPERE, HOPPER, TPU, Backend, invariant, kernels, unless_plain
+from gatework.ops.backends import (
+    AMPERE,
+    HOPPER,
+    TPU,
+    Backend,
+    invariant,
+    kernels,
+    order_of_sums,
+    unless_plain,
+)
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 from gatework.ops.row_sums import Weight, multiply_and_sum
 from gatework.pallas_kernels.arrays import round_up
@@ -66,12 +75,8 @@ def _gpu_drawback(_: DTypeLike, x: Array, weight: Any) -> str | None:
     rows, on_hopper = math.prod(x.shape[:-1]), not HOPPER.why_absent()
     if rows > (most := _MOST_ROWS[on_hopper, weight.packed_format.basic]):
         return f"for over {most} rows, {weight.format} is best dequantized once"
-    if (
-        rows == 1
-        and weight.format == "q8_0"
-        and weight.shape[1] > weight.shape[0]
-        and not on_hopper
-    ):
+    long_rows = weight.shape[1] > weight.shape[0]
+    if rows == 1 and long_rows and weight.format == "q8_0" and not on_hopper:
         return "XLA reads long rows of q8_0 as fast"
     return None
 
@@ -115,9 +120,8 @@ def _in_equal_tiles(x: Array, weight: Weight) -> Array:
 
 
 def _kernel(backend: str, dtype: DTypeLike, x: Array, weight: Weight) -> Array:
-    options = {"in_order": True} if invariant.value else {}
     rows = x.reshape(-1, x.shape[-1])
-    out = kernels(backend, "products").linear(rows, weight, dtype=dtype, **options)
+    out = kernels(backend, "products").linear(rows, weight, dtype=dtype, **order_of_sums())
     return out.reshape(*x.shape[:-1], -1)
 
 

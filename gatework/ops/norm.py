@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from gatework.formats.floats import wide
-from gatework.ops.backends import AMPERE, Backend, invariant, kernels, unless_plain
+from gatework.ops.backends import AMPERE, Backend, gpu_if_able, invariant, kernels
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 
 _KERNEL_STEP, _KERNEL_SIZE = 128, 8192
@@ -37,11 +37,8 @@ def scaled_norm(
     settings = _Settings(eps, offset)
     if not invariant.value:  # XLA fuses it with its neighbours
         return _xla(settings, x, weight)
-    # Only models call this, and a model's backend names a kernel only where there is one.
-    named = backend == "gpu" and not _limit(settings, x, weight)
-    return dispatch(
-        "norm", _IMPLEMENTATIONS, backend if named else unless_plain(backend), settings, x, weight
-    )
+    backend = gpu_if_able(backend, _limit(settings, x, weight))
+    return dispatch("norm", _IMPLEMENTATIONS, backend, settings, x, weight)
 
 
 def _xla(settings: _Settings, x: Array, weight: Array) -> Array:

@@ -229,7 +229,7 @@ _gpu, _tpu = functools.partial(_kernel, "gpu"), functools.partial(_kernel, "tpu"
 _IMPLEMENTATIONS: Implementations[
     _Settings, Array, Array | None, Array, Array, Array, Array, Array
 ] = [
-    # Each row has a cluster of its own, whose shape follows the vocabulary and top_k alone.
+    # Each row has blocks of its own, whose shape follows the vocabulary and top_k alone.
     Kernel(AMPERE, _gpu, _limit, drawback=_gpu_drawback, largest=_padded_size, invariant=True),
     Kernel(TPU, _tpu, _limit, drawback=_drawback, largest=_padded_size),
     Plain(_xla),

@@ -3,7 +3,7 @@
 The kernel computes the transposed product. The weights are then the tensor cores' left operand,
 which may come from registers, and the rows are the right one, which may be only 8 wide. The kernel
 is persistent: each SM has one block, which loops over work items. In a block one warpgroup issues
-the copies, and two workers each dequantize and multiply half of the outputs.
+the copies, and one or two workers each dequantize and multiply a share of the outputs.
 """
 
 import functools
