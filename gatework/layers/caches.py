@@ -15,7 +15,11 @@ type Rows = Int32[Array, " N"]
 
 
 class MixerCache(Protocol):
-    """One mixer's memory of a batch of rows, as a pytree. `Mixer.init_cache` starts it."""
+    """One mixer's memory of a batch of rows, as a pytree. `Mixer.init_cache` starts it.
+
+    It may also have `narrowed(policy)`, which gives an empty cache in the formats of the layer's
+    policy, where those are narrower.
+    """
 
     @property
     def holds_all(self) -> bool:

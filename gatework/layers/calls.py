@@ -1,6 +1,7 @@
 """How a model's entry points are compiled, and the programs of `model(...)` and `init_cache`."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,10 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
 from gatework.layers import state
-from gatework.layers.caches import Cache
+from gatework.layers.caches import Cache, MixerCache
 from gatework.layers.mesh import for_caller, on_mesh
-from gatework.layers.narrowing import narrowed
 from gatework.layers.padding import Packing
+from gatework.layers.sites import policy_in_layer
 from gatework.ops.invariance import invariantly
 
 if TYPE_CHECKING:
@@ -83,9 +84,14 @@ def forward(model: "Decoder", tokens: Tokens, mask: Mask) -> Logits:
 
 
 def empty_cache(model: "Decoder", *, batch: int, max_length: int, narrow: bool = False) -> Cache:
-    layers = (layer.mixer.init_cache(batch, max_length, model.dtype) for layer in model.layers)
-    cache = Cache(jnp.zeros(batch, jnp.int32), tuple(layers), max_length)
-    return model.placed(narrowed(model, cache) if narrow else cache)
+    def of_layer(index: int, layer: Any) -> MixerCache | None:
+        own = layer.mixer.init_cache(batch, max_length, model.dtype)
+        if narrow and hasattr(own, "narrowed"):
+            return own.narrowed(policy_in_layer(model.precision, index, layer))
+        return own
+
+    layers = tuple(itertools.starmap(of_layer, enumerate(model.layers)))
+    return model.placed(Cache(jnp.zeros(batch, jnp.int32), layers, max_length))
 
 
 # Under jit a cache is made narrow and in its shards, where it would first be whole on one device.

@@ -11,8 +11,11 @@ from jax.sharding import Mesh
 from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework import graphs, ops
+from gatework.formats import Precision
+from gatework.formats.elements import Floats
 from gatework.formats.floats import wide
 from gatework.formats.stored import without_gradient
+from gatework.formats.vocabulary import number_format
 from gatework.layers.caches import ByRow, shifted_back, shifted_in
 from gatework.layers.convolution import ConvCache, Convolution
 from gatework.layers.linear import Linear
@@ -40,6 +43,12 @@ class DeltaCache(ByRow):
     state: Float[Array, "B Hv K V"]
     pending: Inputs | None = None
     key_heads: int = dataclasses.field(default=1, metadata={"static": True})
+
+    def narrowed(self, policy: Precision) -> "DeltaCache":
+        format, rounded_again = number_format(policy.state), policy.format_at("mixer.state")
+        if rounded_again is not None or not isinstance(format, Floats) or format.bits != 16:
+            return self
+        return dataclasses.replace(self, state=jnp.zeros(self.state.shape, format.dtype))
 
     def with_spare(self, tokens: int) -> "DeltaCache":
         batch, heads, key_size, value_size = self.state.shape

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
-from gatework.formats.stored import Stored
+from gatework.formats import Precision
+from gatework.formats.stored import Stored, can_store, store
 from gatework.layers.caches import ByRow
 from gatework.layers.mesh import Split
 from gatework.layers.run import Run
@@ -40,6 +41,15 @@ class KVCache(ByRow):
 
     def cleared(self, rows: Bool[Array, " B"]) -> Self:
         return self
+
+    def narrowed(self, policy: Precision) -> Self:
+        format = policy.kv_cache
+        rounded_again = any(policy.format_at(f"mixer.{x}") is not None for x in ("keys", "values"))
+        if format is None or rounded_again or not can_store(format, self.keys.dtype):
+            return self
+        shapes = jax.eval_shape(lambda keys: store(keys, format), self.keys)
+        keys, values = (jax.tree.map(jnp.zeros_like, shapes) for _ in "kv")
+        return dataclasses.replace(self, keys=keys, values=values)
 
     def with_spare(self, tokens: int) -> Self:
         return self
