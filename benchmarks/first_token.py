@@ -19,6 +19,7 @@ RUNS = 3
 def timed(checkout):
     """Also gives the tokens a second after the first."""
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "PYTHONPATH": checkout}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each run would compile our source
     command = [sys.executable, "-m", "gatework", *COMMAND, "--max-new-tokens", "100"]
     with tempfile.TemporaryFile("w+") as said:
         start = time.perf_counter()
