@@ -2,7 +2,10 @@
 
 import argparse
 import contextlib
+import subprocess
+import tempfile
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -62,6 +65,21 @@ def smollm2(tokens):
         judge(f"{name}, distilled", filling.model, nearest[name])
 
 
+def mlx(tokens, python):
+    """The peer gets the rows that `smollm2` samples, and the same judge."""
+    model, tokenizer = gw.load(SMOLLM2)
+    judge, rows = judge_for(model, tokenizer), rows_of("benchmark", model, "self", tokens, seed=0)
+    nearest = judge("affine4, nearest", gw.quantize(model, "affine4"))
+    with tempfile.TemporaryDirectory() as folder:
+        source, ids, result = (f"{folder}/{name}" for name in ("source", "rows.npy", "result"))
+        gw.save(source, model, tokenizer, format="safetensors")
+        np.save(ids, rows.tokens)
+        start, peer = time.perf_counter(), Path(__file__).with_name("calibration_peer.py")
+        subprocess.run([python, "-P", peer, source, ids, result], check=True)
+        print(f"mlx-lm's GPTQ: {time.perf_counter() - start:.0f} s")
+        judge("affine4, mlx-lm's GPTQ", gw.load(result)[0], nearest)
+
+
 def granite(tokens):
     model, tokenizer = gw.load(GRANITE)
     judge, rows = judge_for(model, tokenizer), tokens_of(tokenizer, "calibration.txt", tokens)
@@ -87,10 +105,14 @@ def plan(tokens):
 
 
 if __name__ == "__main__":
-    measurements = {"smollm2": (smollm2, 8192), "granite": (granite, 2048), "plan": (plan, 2048)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=measurements)
+    parser.add_argument("what", choices=("smollm2", "mlx", "granite", "plan"))
     parser.add_argument("--tokens", type=int, help="of calibration")
+    parser.add_argument("--python", default="python", help="one that has mlx-lm")
     options = parser.parse_args()
-    measure, tokens = measurements[options.what]
-    measure(options.tokens or tokens)
+    if options.what in ("granite", "plan"):
+        (granite if options.what == "granite" else plan)(options.tokens or 2048)
+    elif options.what == "mlx":
+        mlx(options.tokens or 16384, options.python)
+    else:
+        smollm2(options.tokens or 16384)
