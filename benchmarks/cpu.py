@@ -29,9 +29,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library", choices=libraries)
     parser.add_argument("formats", nargs="*", default=["bfloat16"], help="also q8_0, affine4")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1], help="sizes of batch")
     arguments = parser.parse_args()
     for name in MODELS:
         for format in arguments.formats:
             generate = libraries[arguments.library](name, format)
-            step = wall.step_seconds(generate, wall.prompts(VOCABULARY), DECODED)
-            print(f"{name}, {format}: {1 / step:.1f} tokens/s", flush=True)
+            for rows in arguments.rows:
+                step = wall.step_seconds(generate, wall.prompts(VOCABULARY, batch=rows), DECODED)
+                print(f"{name}, {format}, batch {rows}: {rows / step:.1f} tokens/s", flush=True)

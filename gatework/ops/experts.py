@@ -107,16 +107,16 @@ def _xla(
 ) -> Array:
     if indices.size == 0:
         return jnp.zeros_like(x)
-    few = not is_symbolic_dim(indices.size) and indices.size <= min(down.shape[0], _FEW_PAIRS)
-    return _weighted_sum(
-        _pair_by_pair if few and not invariant.value else _in_tiles,
-        settings,
-        x,
-        indices,
-        weights,
-        gate_up,
-        down,
+    pairs, count, arrays = indices.size, down.shape[0], (x, indices, weights, gate_up, down)
+    by_pair, in_tiles = (
+        functools.partial(_weighted_sum, form, settings) for form in (_pair_by_pair, _in_tiles)
     )
+    if is_symbolic_dim(pairs) or invariant.value or pairs > min(2 * count, _FEW_PAIRS):
+        return in_tiles(*arrays)
+    if pairs <= count:
+        return by_pair(*arrays)
+    # A CPU sooner reads an expert twice than copies it for a tile.
+    return lax.platform_dependent(*arrays, cpu=by_pair, default=in_tiles)
 
 
 @with_gradient_of(_xla)

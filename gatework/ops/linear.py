@@ -29,6 +29,7 @@ from gatework.pallas_kernels.arrays import round_up
 
 _TPU_COLUMNS = 2**15
 _EQUAL_ROWS = 16
+_FEW_ROWS = 5  # for which a CPU sooner reads a weight's codes again than dequantizes it once
 # The kernel dequantizes a weight again for every tile of rows, and XLA once. So it has a limit,
 # by whether the card is a Hopper and the format a basic one.
 _MOST_ROWS = {(True, True): math.inf, (True, False): 512, (False, True): 128, (False, False): 64}
@@ -97,10 +98,20 @@ def product(
 ) -> Float[Array, "*batch out"]:
     if invariant.value:
         return _in_equal_tiles(x, weight).astype(dtype)
-    if math.prod(x.shape[:-1]) == 1:
-        return _one_row(x, weight).astype(dtype)
-    direct = dtype == x.dtype and (isinstance(weight, Quantized) or dtype == weight.dtype)
-    return _dot(x, weight, dtype if direct else None).astype(dtype)
+
+    def by_row(x: Array, weight: Weight) -> Array:
+        return _by_row(x, weight).astype(dtype)
+
+    def at_once(x: Array, weight: Weight) -> Array:
+        direct = dtype == x.dtype and (isinstance(weight, Quantized) or dtype == weight.dtype)
+        return _dot(x, weight, dtype if direct else None).astype(dtype)
+
+    if (rows := math.prod(x.shape[:-1])) == 1:
+        return by_row(x, weight)
+    few = not jax.export.is_symbolic_dim(rows) and 1 < rows <= _FEW_ROWS
+    if few and isinstance(weight, Quantized):
+        return lax.platform_dependent(x, weight, cpu=by_row, default=at_once)
+    return at_once(x, weight)
 
 
 def _in_equal_tiles(x: Array, weight: Weight) -> Array:
@@ -153,24 +164,24 @@ def _dot(x: Array, weight: Weight, result: DTypeLike | None = None) -> Array:
     )
 
 
-# Under vmap or a derivative, one row is many again, and a dot is the better form.
+# Under vmap or a derivative, a few rows are many again, and a dot is the better form.
 @jax.custom_batching.custom_vmap
-def _unbatched_row(x: Array, weight: Weight) -> Array:
+def _unbatched(x: Array, weight: Weight) -> Array:
     return multiply_and_sum(x, weight)
 
 
-@_unbatched_row.def_vmap
+@_unbatched.def_vmap
 def _many_rows(_: int, batched: list[Any], x: Array, weight: Weight) -> tuple[Array, bool]:
     axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
     return jax.vmap(_dot, axes)(x, weight), True
 
 
 @jax.custom_jvp
-def _one_row(x: Array, weight: Weight) -> Array:
-    return _unbatched_row(x, weight)
+def _by_row(x: Array, weight: Weight) -> Array:
+    return _unbatched(x, weight)
 
 
-@functools.partial(_one_row.defjvp, symbolic_zeros=True)
+@functools.partial(_by_row.defjvp, symbolic_zeros=True)
 def _derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
     leaves, structure = jax.tree.flatten(primals)
     moving = {n: t for n, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}

@@ -1,4 +1,4 @@
-"""One row times a weight in plain JAX, as a sum that reads the weight once and as it is stored.
+"""A row times a weight in plain JAX, as a sum that reads the weight once and as it is stored.
 
 Given one row, XLA's dot first copies the whole weight to float32.
 """
@@ -72,8 +72,8 @@ def _dense_in_lanes(x: Array, weight: Array, experts: Experts) -> Array:
 
 def _packed_in_lanes(x: Array, weight: Quantized, experts: Experts) -> Array:
     """A run is a group, or two of 16. x is reordered as the codes are, so that lanes line up."""
-    if experts is None and x.shape[:1] == (1,):  # across such an axis, XLA would copy the codes
-        return _packed_in_lanes(x[0], weight, None)[None]
+    if experts is None and 1 in x.shape[:-1]:  # across such an axis, XLA would copy the codes
+        return _packed_in_lanes(x.squeeze(), weight, None).reshape(*x.shape[:-1], -1)
     size = max(weight.group_size, RUN)
     tile = TILE_WORDS * 16 // weight.bits if weight.bits in PLANAR_BITS else size
     by_slot = joined_runs(jnp.moveaxis(in_runs(in_runs(x[..., None, :], tile), TILE_WORDS), -2, 0))

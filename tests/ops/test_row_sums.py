@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import gatework as gw
 from gatework.ops.row_sums import multiply_and_sum
 from tests.ops import combination
 from tests.ops.test_backends import spec
@@ -60,3 +61,12 @@ def test_one_row_reads_sliced_codes_in_place(format):
     weight = jax.eval_shape(lambda dense: quantized(dense, format), jnp.zeros((512, 1024)))
     program = jax.jit(multiply_and_sum).lower(spec(1, 1, 1024), weight)
     assert program.compile().memory_analysis().temp_size_in_bytes < weight.nbytes
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is a CPU's loop")
+@pytest.mark.parametrize("format", ["affine4", *map(combination, ["q8_0", "q4_k", "nvfp4"])])
+@pytest.mark.parametrize("rows", [(2, 1), combination((1, 5))])
+def test_a_few_rows_make_no_dense_copy_of_a_weight(format, rows):
+    weight = jax.eval_shape(lambda dense: quantized(dense, format), jnp.zeros((512, 1024)))
+    program = jax.jit(gw.ops.linear).lower(spec(*rows, 1024), weight)
+    assert program.compile().memory_analysis().temp_size_in_bytes < 4 * weight.size
