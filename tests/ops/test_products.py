@@ -260,6 +260,7 @@ def expert_inputs(tokens, count, dtype="float32", k=2, width=24, inner=10):
         combination((2,), 16, "bfloat16"),
         combination((3, 37), 7, "float32"),
         in_all_versions((5,), 16, "bfloat16"),
+        combination((6,), 7, "float32"),
         combination((40,), 64, "float16"),
         combination((700,), 3, "bfloat16"),
     ],
