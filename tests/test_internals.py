@@ -20,6 +20,7 @@ from jaxlib.mlir import ir
 import gatework as gw
 from benchmarks.other_card import lower_as
 from gatework import internals
+from tests.ops.test_products import quantized
 
 pytestmark = pytest.mark.versions
 
@@ -94,7 +95,7 @@ def test_a_kernel_lowers_for_an_a100(monkeypatch):
     lower_as("8.0", monkeypatch.setattr)
     assert internals.gpu_architecture() == (8, 0)
     # No other test has this shape, and so none gets this trace.
-    x, weight = jnp.ones((11, 192), "bfloat16"), gw.quantize(np.ones((72, 192), "f"), "q8_0")
+    x, weight = jnp.ones((11, 192), "bfloat16"), quantized(np.ones((72, 192), "f"), "q8_0")
     traced = jax.jit(lambda *arrays: gw.ops.linear(*arrays, backend="gpu")).trace(x, weight)
     assert "address_of" in str(traced.jaxpr) and "wgmma" not in str(traced.jaxpr)
     assert "product_kernel" in traced.lower(lowering_platforms=("cuda",)).as_text()
