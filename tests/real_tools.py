@@ -7,7 +7,7 @@ checks by name, such as "lfm2.*mlx" or "smollm2". It prints a line for each. CAL
 that keeps the calibrated SmolLM2 between runs.
 
 Small random models must give our logits. SmolLM2 must give our tokens and perplexity in llama.cpp.
-One check is known to miss, at 1.6e-4: "tiny-qwen3.5-moe in q4_0 to mlx". The error is mlx-lm's:
+One check is known to miss, at 1.4e-4: "tiny-qwen3.5-moe in q4_0 to mlx". The error is mlx-lm's:
 it is 1.9e-4 from transformers in float64, and we are 5e-5 from that.
 """
 
