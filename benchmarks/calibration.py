@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import subprocess
 import tempfile
 import time
@@ -105,14 +106,12 @@ def plan(tokens):
 
 
 if __name__ == "__main__":
+    usual_tokens = {"smollm2": 16384, "mlx": 16384, "granite": 2048, "plan": 2048}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("smollm2", "mlx", "granite", "plan"))
+    parser.add_argument("what", choices=usual_tokens)
     parser.add_argument("--tokens", type=int, help="of calibration")
     parser.add_argument("--python", default="python", help="one that has mlx-lm")
     options = parser.parse_args()
-    if options.what in ("granite", "plan"):
-        (granite if options.what == "granite" else plan)(options.tokens or 2048)
-    elif options.what == "mlx":
-        mlx(options.tokens or 16384, options.python)
-    else:
-        smollm2(options.tokens or 16384)
+    peer = functools.partial(mlx, python=options.python)
+    measure = {"smollm2": smollm2, "mlx": peer, "granite": granite, "plan": plan}[options.what]
+    measure(options.tokens or usual_tokens[options.what])
