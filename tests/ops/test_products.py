@@ -165,6 +165,8 @@ def test_the_gpu_kernels_read_every_format(backend, format, rows, outputs, width
     out = ops.linear(x, weight, out_dtype="float32", backend=backend)
     values = weight.dequantize("float32" if rows == 1 else "bfloat16")
     assert_close(out, f64(x) @ f64(values).T, 1e-4)
+    if jax.default_backend() == "gpu":  # where a race would show
+        assert np.array_equal(out, ops.linear(x, weight, out_dtype="float32", backend=backend))
 
 
 @pytest.mark.parametrize(("rows", "outputs"), [further(1, 32), further(50, 96)])
