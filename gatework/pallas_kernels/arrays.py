@@ -1,4 +1,7 @@
-"""Padding and ranking, for the kernels of both devices."""
+"""Padding, ranking and index arithmetic, for the kernels of both devices."""
+
+import functools
+from collections.abc import Iterable
 
 import jax.numpy as jnp
 from jax import lax
@@ -9,6 +12,16 @@ INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 
 def round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
+
+
+def quotient_and_rest(count: Int32[Array, ""], size: int) -> tuple[Array, Array]:
+    """Of a count that is not negative, so with no correction for the sign."""
+    return lax.div(count, jnp.int32(size)), lax.rem(count, jnp.int32(size))
+
+
+def added(terms: Iterable[Array]) -> Array:
+    """In order, and with no zero before the first."""
+    return functools.reduce(jnp.add, terms)
 
 
 def pad_last(x: Array, *multiples: int, value: float = 0) -> Array:

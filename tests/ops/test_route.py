@@ -7,7 +7,7 @@ import pytest
 
 from gatework import ops
 from tests import references
-from tests.conftest import ON_GPU, further, in_all_versions
+from tests.conftest import ON_GPU, further, in_all_versions, on_gpu
 from tests.ops import combination
 
 
@@ -102,6 +102,14 @@ def test_gradients_with_a_bias(backend):
     route = functools.partial(ops.route, backend=backend)
     gradients = jax.grad(functools.partial(loss, route), range(3))(*arrays)
     references.assert_gradients(gradients, functools.partial(loss, references.route), arrays)
+
+
+@on_gpu
+def test_slices_at_any_offset_go_in_and_out():
+    route = functools.partial(ops.route, k=4, backend="gpu")
+    logits = np.random.default_rng(0).normal(size=(65, 32)).astype(np.float32)
+    found = jax.jit(lambda x, out: out.at[1:].set(route(x[1:])[1]))(logits, np.ones((65, 4), "f"))
+    np.testing.assert_allclose(found[1:], references.route(logits[1:], 4)[1], rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from gatework.pallas_kernels.arrays import pad_last
 from gatework.pallas_kernels.gpu import copies
 from gatework.pallas_kernels.gpu.hardware import (
     interpreting,
+    kernel,
     shared_bytes,
     sm_count,
     store_transposed,
@@ -134,7 +135,7 @@ def _merged(
         scale = along(1, 1 / functools.reduce(jnp.add, shares), shape, _WGMMA)
         store(merged_ref.at[block, part], functools.reduce(jnp.add, terms) * scale)
 
-    return plgpu.kernel(
+    return kernel(
         merge_splits_kernel,
         out_type=jax.ShapeDtypeStruct(outs.shape[1:], outs.dtype),
         grid=(blocks, size // _KEYS),
@@ -237,7 +238,7 @@ def _in_splits(
             copies.finish_fetching()
 
     blocks = splits, batch * key_heads * tiles
-    return plgpu.kernel(
+    return kernel(
         attention_kernel,
         out_type=(
             jax.ShapeDtypeStruct((*blocks, size, queries), q.dtype if splits == 1 else jnp.float32),

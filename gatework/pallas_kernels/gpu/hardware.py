@@ -4,18 +4,21 @@ The stand-ins read and write the same data at the same points of the barrier pro
 race detection still covers the kernels that use them.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import math as mlir_math
 from jaxtyping import Array
 
 from gatework import internals
-from gatework.pallas_kernels.gpu.registers import Layout, Ref, load
+from gatework.pallas_kernels.gpu.registers import Layout, Ref, load, store
 
 # With no GPU, kernels lower as for an H100.
 _H100 = {"core_count": 132, "shared_memory_per_block_optin": 227 * 1024}
@@ -48,6 +51,15 @@ def shared_bytes() -> int:
 
 def size_of(buffers: object) -> int:
     return sum(jnp.dtype(x.dtype).itemsize * math.prod(x.shape) for x in jax.tree.leaves(buffers))
+
+
+def kernel(body: Callable[..., None], **settings: Any) -> Callable[..., Any]:
+    """`plgpu.kernel`, on arrays with buffers of their own.
+
+    XLA would hand a kernel a slice in place, at any offset, and Mosaic needs 256-byte alignment.
+    """
+    apart = functools.partial(jax.tree.map, jax.lax.optimization_barrier)
+    return lambda *arrays: apart(plgpu.kernel(body, **settings)(*apart(arrays)))
 
 
 def move_registers(count: int, action: Literal["increase", "decrease"]) -> None:
@@ -83,6 +95,20 @@ def load_as(ref: Ref, shape: tuple[int, ...], layout: Layout) -> Array:
     if interpreting():
         return ref[...].reshape(shape)
     return load(ref.reshape(shape), layout)
+
+
+def store_as(ref: Ref, value: Array) -> None:
+    """`registers.store` from another shape."""
+    if interpreting():
+        ref[...] = value.reshape(ref.shape)
+    else:
+        store(ref.reshape(value.shape), value)
+
+
+def synchronize() -> None:
+    """A warpgroup's threads wait for each other. In the interpreter they are one."""
+    if not interpreting():
+        plgpu.inline_mgpu()(lambda _: utils.warpgroup_barrier())()
 
 
 class ClusterMemory(NamedTuple):

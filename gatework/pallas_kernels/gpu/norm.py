@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from gatework.pallas_kernels.arrays import pad_last
-from gatework.pallas_kernels.gpu.hardware import fused
+from gatework.pallas_kernels.gpu.hardware import fused, kernel
 from gatework.pallas_kernels.gpu.registers import (
     LANES,
     WARPS,
@@ -48,7 +47,7 @@ def scaled_norm(
         out = x * along(0, lax.rsqrt(mean + eps), shape, layout) * along(1, scale, shape, layout)
         store(out_ref.at[own], out.astype(out_ref.dtype))
 
-    return plgpu.kernel(
+    return kernel(
         norm_kernel,
         out_type=jax.ShapeDtypeStruct(x.shape, x.dtype),
         grid=(len(x) // rows,),

@@ -29,10 +29,12 @@ def times_plus(value: ir.Value, factor: int, plus: ir.Value) -> ir.Value:
 def run(
     text: str, kinds: str, operands: Sequence[ir.Value], result: ir.Type | None = None
 ) -> list[ir.Value]:
-    """`kinds` has a letter for each of four results, if there are any, and then each operand."""
-    results = 0 if result is None else 4
+    """`kinds` has a letter for each result, and then for each operand."""
+    results = len(kinds) - len(operands)
     constraints = ",".join("=" * (n < results) + kind for n, kind in enumerate(kinds))
-    packed = llvm.StructType.get_literal([result] * 4) if result else ir.Type.parse("!llvm.void")
+    packed = (
+        llvm.StructType.get_literal([result] * results) if result else ir.Type.parse("!llvm.void")
+    )
     out = llvm.inline_asm(packed, list(operands), text, constraints, has_side_effects=True)
     return [llvm.extractvalue(result, out, [index]) for index in range(results)]
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
 from gatework.pallas_kernels.arrays import INT_MIN, ordered_bits
+from gatework.pallas_kernels.gpu.hardware import kernel
 from gatework.pallas_kernels.gpu.registers import (
     LANES,
     WARPS,
@@ -58,8 +58,8 @@ def route(
 
     def per_expert(ref: Ref) -> Array:
         if rows == 1:
-            return load(ref, layout)
-        return along(1, load(ref, layout.reduce(0)), shape, layout)
+            return load(ref, layout).astype(jnp.float32)
+        return along(1, load(ref, layout.reduce(0)).astype(jnp.float32), shape, layout)
 
     def pick(values: Array, chosen: Array) -> Array:
         bits = jnp.where(chosen, lax.bitcast_convert_type(values, jnp.int32), 0)
@@ -100,7 +100,7 @@ def route(
             weight = weight * factor if gain is None else weight * factor * gain
             store(weights_ref.at[block, place], weight)
 
-    return plgpu.kernel(
+    return kernel(
         route_kernel,
         out_type=tuple(jax.ShapeDtypeStruct((tokens, k), t) for t in (jnp.int32, jnp.float32)),
         grid=(tokens // rows,),

@@ -64,6 +64,15 @@ def accumulate(sums: Float[Array, "m n"], pairs: Iterable[tuple[Any, Ref]]) -> F
     return pl.run_state(issue)(plgpu.ACC.init(sums))
 
 
+def as_sums(values: Iterable[ir.Value], shape: tuple[int, ...]) -> Any:
+    """For `inline_mgpu`: a thread's float32 results, in the order that the tensor cores give."""
+    pair, layout = ir.VectorType.get((2,), ir.F32Type.get()), _WGMMA.to_mgpu()
+    registers = np.array(
+        [vector.from_elements(pair, x) for x in itertools.batched(values, 2)], object
+    )
+    return internals.from_registers(registers.reshape(layout.registers_shape(shape)), layout)
+
+
 def _initial_sums(product: Product) -> Float[Array, "m n"]:
     if product.plus is not None:
         return product.plus

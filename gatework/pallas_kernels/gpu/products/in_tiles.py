@@ -20,17 +20,17 @@ from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework.formats import Quantized
 from gatework.formats.packing import RUN, TILE_WORDS
-from gatework.pallas_kernels.arrays import pad_last, round_up
+from gatework.pallas_kernels.arrays import pad_last, quotient_and_rest, round_up
 from gatework.pallas_kernels.gpu import copies
 from gatework.pallas_kernels.gpu.hardware import (
     interpreting,
+    kernel,
     move_registers,
     shared_bytes,
     size_of,
     sm_count,
     store_transposed,
 )
-from gatework.pallas_kernels.gpu.products.by_row import each_row
 from gatework.pallas_kernels.gpu.products.dequantize import elements, group_values, in_pieces
 from gatework.pallas_kernels.gpu.products.factors import (
     columns_of_factors,
@@ -78,8 +78,10 @@ class _Window(NamedTuple):
     def place(self, at: Array) -> tuple[Array, Array]:
         """Which window holds the first entry of step `at`, and where in it."""
         if self.columns > self.step:
-            return _divmod(_divmod(at, self.columns // self.step)[0], self.entries)
-        return _divmod(at * (self.step // self.columns), self.entries)
+            return quotient_and_rest(
+                quotient_and_rest(at, self.columns // self.step)[0], self.entries
+            )
+        return quotient_and_rest(at * (self.step // self.columns), self.entries)
 
     def start(self, at: Array) -> Array | int:
         return self.place(at)[1] if self.step < self.columns * self.entries else 0
@@ -89,8 +91,6 @@ def linear(
     x: Float[Array, "rows in"], weight: Stack, dtype: DTypeLike, in_order: bool = False
 ) -> Float[Array, "rows out"]:
     """With `in_order`, a row's result has the same bits among any number of rows."""
-    if len(x) == 1 and not in_order:
-        return each_row(x, weight[None], None, dtype)[0]
     rows = rows_of_one_weight(len(x), x.dtype, weight)
     short = len(x) < FEWEST_ROWS and not interpreting()  # `copies` moves those unpadded
     tiles = x if short else pad_last(x, rows, 1)
@@ -183,16 +183,16 @@ def _launch(
         out_ref, rings, outgoing, loaded, consumed = refs
         first_item, worker = lax.axis_index("block"), lax.axis_index("worker")
         used = plan_refs[1][0] if plan_refs else tiles
-        rounds = _divmod(used * (blocks * splits) - first_item + (grid - 1), grid)[0]
+        rounds = quotient_and_rest(used * (blocks * splits) - first_item + (grid - 1), grid)[0]
 
         def item(round: Array) -> tuple[Array, Array, Array]:
-            rest, split = _divmod(round * grid + first_item, splits)
-            rest, within = _divmod(rest, together)
-            group, output_block = _divmod(rest, blocks)
+            rest, split = quotient_and_rest(round * grid + first_item, splits)
+            rest, within = quotient_and_rest(rest, together)
+            group, output_block = quotient_and_rest(rest, blocks)
             return group * together + within, output_block * block, split
 
         def wait_until_free(turn: Array) -> None:
-            stage = _divmod(turn, stages)[1]
+            stage = quotient_and_rest(turn, stages)[1]
             pl.when(turn >= stages)(lambda: plgpu.barrier_wait(consumed.at[stage]))
 
         def fetch(round: Array) -> None:
@@ -201,7 +201,10 @@ def _launch(
 
             @pl.loop(0, jnp.int32(steps))
             def _(index: Array) -> None:
-                stage, at = _divmod(round * steps + index, stages)[1], split * steps + index
+                stage, at = (
+                    quotient_and_rest(round * steps + index, stages)[1],
+                    split * steps + index,
+                )
                 wait_until_free(round * steps + index)
 
                 def copy(source: Ref, ring: Ref, *window: Any, plain: bool = False) -> None:
@@ -219,7 +222,10 @@ def _launch(
             tile, first_output, split = item(round)
 
             def add_step(index: Array, sums: Array) -> Array:
-                stage, mine = _divmod(round * steps + index, stages)[1], pl.ds(worker * each, each)
+                stage, mine = (
+                    quotient_and_rest(round * steps + index, stages)[1],
+                    pl.ds(worker * each, each),
+                )
                 own = _Operands(
                     [ring.at[stage] for ring in rings.x],
                     rings.matrix.at[stage, mine],
@@ -265,7 +271,7 @@ def _launch(
         out_type = jax.ShapeDtypeStruct((splits, tiles, blocks * block, rows), jnp.float32)
     else:
         out_type = jax.ShapeDtypeStruct((count, round_up(height, 64)), dtype)
-    return plgpu.kernel(
+    return kernel(
         product_kernel,
         out_type=out_type,
         scratch_types=(
@@ -280,10 +286,6 @@ def _launch(
         thread_name="worker",
         compiler_params=options(),
     )(arrays, plan)
-
-
-def _divmod(count: Array, size: int) -> tuple[Array, Array]:
-    return lax.div(count, jnp.int32(size)), lax.rem(count, jnp.int32(size))
 
 
 def _slabs(own: _Operands, at: Array, weight: Stack, tiling: Tiling) -> Iterator[tuple[slice, Any]]:

@@ -21,7 +21,7 @@ from gatework.pallas_kernels.arrays import (
     pad_last,
     round_up,
 )
-from gatework.pallas_kernels.gpu.hardware import ClusterMemory, interpreting, is_hopper
+from gatework.pallas_kernels.gpu.hardware import ClusterMemory, interpreting, is_hopper, kernel
 from gatework.pallas_kernels.gpu.registers import (
     LANES,
     WARPS,
@@ -147,7 +147,7 @@ def sample(
         barrier = plgpu.ClusterBarrier(collective_axes=("block",), num_arrivals=groups)
         axes = {"grid": (rows,), "grid_names": ("row",)}
         axes |= {"cluster": (blocks,), "cluster_names": ("block",)}
-    tokens, _ = plgpu.kernel(
+    tokens, _ = kernel(
         sample_kernel,
         out_type=(
             jax.ShapeDtypeStruct((rows,), jnp.int32),
