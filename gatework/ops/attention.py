@@ -15,6 +15,7 @@ from gatework.formats.stored import Rows, Stored, values_of
 from gatework.formats.vocabulary import number_format
 from gatework.ops.backends import AMPERE, HOPPER, TPU, Backend, invariant, kernels, order_of_sums
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
+from gatework.pallas_kernels.varying import varying_like
 
 _KERNEL_HEAD_SIZE, _KERNEL_HEAD_STEP = 512, 64
 _CUDNN_HEAD_SIZE, _CUDNN_HEAD_SIZE_ON_ANY_CARD = 256, 128
@@ -252,16 +253,45 @@ def _cudnn_largest(
     return q.size // q.shape[1] * k.shape[1] if settings.window and offsets is not None else 0
 
 
-@with_gradient_of(_xla)
 def _cudnn(
+    settings: _Settings, q: Array, k: Rows, v: Rows, offsets: Array | None, pages: Array | None
+) -> Array:
+    whole = offsets is None and q.shape[1] == k.shape[1] and not isinstance(k, Stored)
+    if whole and kernels("gpu", "attention_gradients").has_room(q.shape[-1]):
+        return _differentiable(settings, q, k, v)
+    return _cudnn_forward(settings, q, k, v, offsets, pages)
+
+
+def _causal(settings: _Settings, q: Array, k: Array, v: Array, **options: Any) -> Any:
+    window = settings.window if settings.window and settings.window < k.shape[1] else None
+    options |= {"mask": "CAUSAL", "scale": settings.scale, "sliding_window_length": window}
+    return internals.cudnn_attention(q, k, v, **options)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _differentiable(settings: _Settings, *arrays: Any) -> Array:
+    return varying_like(_causal(settings, *arrays), arrays)
+
+
+def _keeping_logsumexp(settings: _Settings, *arrays: Array) -> tuple[Array, Any]:
+    out, logsumexp = varying_like(_causal(settings, *arrays, return_residual=True), arrays)
+    return out, (*arrays, out, logsumexp)
+
+
+def _gradients(settings: _Settings, saved: Any, d_out: Array) -> tuple[Array, ...]:
+    return kernels("gpu", "attention_gradients").gradients(*saved, d_out, **settings._asdict())
+
+
+_differentiable.defvjp(_keeping_logsumexp, _gradients)
+
+
+@with_gradient_of(_xla)
+def _cudnn_forward(
     settings: _Settings, q: Array, k: Array, v: Array, offsets: Array | None, pages: None
 ) -> Array:
     attend = functools.partial(internals.cudnn_attention, scale=settings.scale)
     k, v, (batch, length) = values_of(k), values_of(v), q.shape[:2]
-
-    def causal(q: Array, k: Array, v: Array, **options: Any) -> Any:
-        window = settings.window if settings.window and settings.window < k.shape[1] else None
-        return attend(q, k, v, mask="CAUSAL", sliding_window_length=window, **options)
+    causal = functools.partial(_causal, settings)
 
     def over_first(counts: Array, **options: Any) -> Any:
         options |= {"q_seqlen": jnp.full(batch, length, jnp.int32), "kv_seqlen": counts}

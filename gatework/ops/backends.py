@@ -19,6 +19,10 @@ _INTERPRETERS = {"gpu": "jax.experimental.pallas.mosaic_gpu", "tpu": "jax.experi
 portable = jax.make_user_context(False)
 # True while tracing for `Precision(invariant=True)`: ops then keep one order of summation.
 invariant = jax.make_user_context(False)
+# True while tracing a step for `fusion`, in which even a dense product needs our kernel.
+fusing = jax.make_user_context(False)
+# True while `explain` traces: the calls then keep their labels.
+explaining = jax.make_user_context(False)
 # True where many layers call an op alike: XLA then compiles it once, and fuses nothing into it.
 compiled_apart = jax.make_user_context(False)
 
@@ -66,6 +70,11 @@ HOPPER = Devices("gpu", "cuda", "a Hopper GPU", lambda: why_not_hopper())
 AMPERE = Devices("gpu", "cuda", "an NVIDIA GPU from Ampere on", lambda: why_not_ampere())
 TPU = Devices("tpu", "tpu", "a TPU", lambda: why_not_tpu())
 ANY_DEVICE = Devices("xla", "default", "any device", lambda: None)
+
+
+def on_a_gpu(backend: Backend) -> bool:
+    """Whether a model with this backend gets the GPU's kernels."""
+    return backend == "gpu" or (backend == "auto" and not AMPERE.why_absent())
 
 
 def unless_plain(backend: Backend) -> Backend:

@@ -10,8 +10,10 @@ from gatework.layers.decoder import Decoder, require_model
 from gatework.layers.padding import Packing
 from gatework.layers.patching import Patches, PatchLike, checked_patch, tap_for
 from gatework.layers.state import refusing_state
+from gatework.ops.backends import default_device
 
-_LOGITS_AT_ONCE = 2**24
+# Each slab reads the whole head, so an accelerator needs hundreds of tokens in one to stay busy.
+_CPU_LOGITS, _ACCELERATOR_LOGITS = 2**24, 2**27
 
 
 def log_probs(
@@ -49,6 +51,7 @@ def _log_probs(model: Decoder, patches: Patches | None, tokens: Array, mask: Arr
     places = jnp.arange(tokens.shape[1])
     scored = (places > 0) & (True if packing.counts is None else places < packing.counts[:, None])
     positions = x.reshape(tokens.size, -1), jnp.where(scored, tokens, 0).ravel()
-    at_once = min(max(_LOGITS_AT_ONCE // model.vocabulary, 2), tokens.size)
+    most = _CPU_LOGITS if default_device().platform == "cpu" else _ACCELERATOR_LOGITS
+    at_once = min(1 << max(most // model.vocabulary, 2).bit_length() - 1, tokens.size)
     scores = lax.map(score, positions, batch_size=at_once).reshape(tokens.shape)
     return packing.unpack(jnp.where(scored, scores, 0))[:, 1:]

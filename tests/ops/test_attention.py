@@ -64,6 +64,51 @@ def test_gradients_match_differences(backend, length):
     assert slope == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-3)
 
 
+def pulled_back(q, k, v, d_out, scale, window):
+    """The result, its logsumexp and the three gradients, in float64."""
+    group, (q, k, v, d_out) = q.shape[2] // k.shape[2], map(references.f64, (q, k, v, d_out))
+    q, k, v, d_out = (x.swapaxes(1, 2) for x in (q, k.repeat(group, 2), v.repeat(group, 2), d_out))
+    age = np.subtract.outer(*[np.arange(q.shape[2])] * 2)
+    weights = np.exp(scale * q @ k.mT) * ((age >= 0) & (age < (window or np.inf)))
+    logsumexp, weights = np.log(weights.sum(-1)), weights / weights.sum(-1, keepdims=True)
+    d_weights = d_out @ v.mT
+    d_scores = scale * weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True))
+    shared = (
+        x.reshape(len(x), -1, group, *x.shape[2:]).sum(2)
+        for x in (d_scores.mT @ q, weights.mT @ d_out)
+    )
+    out, *gradients = (x.swapaxes(1, 2) for x in (weights @ v, d_scores @ k, *shared))
+    return out, logsumexp, gradients
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "heads", "window", "dtype"),
+    [
+        pytest.param(1, 140, (2, 1, 24), 70, "bfloat16", marks=pytest.mark.exhaustive),
+        pytest.param(2, 1100, (8, 2, 256), None, "bfloat16", marks=on_gpu),
+        pytest.param(3, 333, (9, 3, 64), 65, "float16", marks=on_gpu),
+        pytest.param(1, 17, (2, 2, 136), None, "bfloat16", marks=on_gpu),
+    ],
+)
+def test_the_gradient_kernel_matches_float64(batch, length, heads, window, dtype):
+    from gatework.pallas_kernels.gpu.attention_gradients import gradients
+
+    rng, options = np.random.default_rng(0), {"scale": heads[2] ** -0.5, "window": window}
+    q, d_out = jnp.asarray(rng.standard_normal((2, batch, length, heads[0], heads[2])), dtype)
+    k, v = jnp.asarray(rng.standard_normal((2, batch, length, *heads[1:])), dtype)
+    out, logsumexp, expected = pulled_back(q, k, v, d_out, **options)
+    if ON_GPU:
+        pullback = jax.vjp(functools.partial(attention, offsets=None, **options), q, k, v)[1]
+        found = pullback(d_out)
+        assert all(map(np.array_equal, found, pullback(d_out)))
+    else:  # cuDNN's forward pass has no interpreter
+        with kernels_runnable():
+            saved = jnp.asarray(out, dtype), jnp.float32(logsumexp)
+            found = gradients(q, k, v, *saved, d_out, **options)
+    for pair in zip(found, expected, strict=True):
+        references.assert_close(*pair, 5e-3, axis=(1, 3))
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("size", [64, 512])
 def test_a_long_prompt_holds_no_square_matrix(size):
