@@ -1,12 +1,11 @@
 """Products in which each row reads a weight of its own, as in decoding one sequence.
 
 Nothing is used twice, so there is no pipeline to fill: many small blocks load 16 bytes a lane
-straight into registers. No weight is rounded.
+straight into registers. No weight is rounded. With a prologue there are only as many blocks as the
+chip holds at once, since each computes all of it, and each takes several slabs of outputs in turn.
 """
 
 import functools
-import itertools
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,185 +13,178 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, DTypeLike, Float, Int32, Shaped
+from jaxtyping import Array, DTypeLike, Float, Int32
 
 from gatework.formats import Quantized
 from gatework.formats.packing import RUN, TILE_WORDS
-from gatework.pallas_kernels.arrays import pad_last
-from gatework.pallas_kernels.gpu.hardware import interpreting
-from gatework.pallas_kernels.gpu.products.dequantize import elements, plus_power
-from gatework.pallas_kernels.gpu.products.factors import factors_of, scale_and_bias
+from gatework.pallas_kernels.arrays import added, pad_last, quotient_and_rest
+from gatework.pallas_kernels.formula import Formula
+from gatework.pallas_kernels.gpu import vectors
+from gatework.pallas_kernels.gpu.hardware import kernel, sm_count, store_as, synchronize
+from gatework.pallas_kernels.gpu.products.factors import factors_of
 from gatework.pallas_kernels.gpu.products.tiling import Stack, is_sliced
-from gatework.pallas_kernels.gpu.products.warp_mma import group_sums
-from gatework.pallas_kernels.gpu.registers import (
-    LANES,
-    WARPS,
-    Layout,
-    Ref,
-    iota,
-    load,
-    options,
-    store,
-    tiled,
-    zeros,
-)
+from gatework.pallas_kernels.gpu.products.window import Loaded, Window, tile_sums
+from gatework.pallas_kernels.gpu.registers import Ref, iota, options, store
 
-_TENSOR_CORE_OUTPUTS = 8192  # with fewer, there are too few waves of blocks for them to pay
+_RESIDENT_BLOCKS = 3  # on an SM, at up to 168 registers a thread. One more would wait its turn
+_FEWEST_BLOCKS = 2  # for each SM, or slabs get thinner
 
 
-class _Window(NamedTuple):
-    """The words that a block loads at once. A lane holds one tile of each of a few outputs.
+class _Cuts(NamedTuple):
+    """A slab of outputs takes `turns`, in each of which a block loads `together` windows."""
 
-    A tile is one of planes, or a run of slices. A group is the columns of the widest factor.
-    """
-
-    shape: tuple[int, int, int, int]  # outputs, groups, tiles in a group, words in a tile
-    layout: Layout
-
-    @staticmethod
-    def within(outputs: int, groups: int, tiles: int, each: int) -> "_Window":
-        side_by_side = min(LANES // tiles, 1 << groups.bit_length() - 1)
-        in_a_warp = LANES // (side_by_side * tiles), side_by_side, tiles, TILE_WORDS
-        # Warps split the columns if that comes out even, and otherwise the outputs.
-        axis = int(groups % (WARPS * side_by_side) == 0)
-        height, *rest = (size * WARPS if n == axis else size for n, size in enumerate(in_a_warp))
-        layout = tiled(((height, *rest), in_a_warp), warps=axis - 8, lanes=(-4, -3, -2))
-        block = height * max(min(each, outputs // height), 1)
-        return _Window((block, rest[0], tiles, TILE_WORDS), layout)
-
-    def by_word(self, columns: Float[Array, "groups tiles words"]) -> Array:
-        spread = lax.broadcast_in_dim(columns.astype(jnp.float32), self.shape, (1, 2, 3))
-        return plgpu.layout_cast(spread, self.layout)
-
-    def by_tile(self, values: Array, *axes: int) -> Float[Array, "outputs groups tiles"]:
-        spread = lax.broadcast_in_dim(values, self.shape[:3], axes)
-        return plgpu.layout_cast(spread, self.layout.reduce(3))
-
-    def factors(self, ref: Ref) -> list[Shaped[Array, "outputs groups tiles"]]:
-        """From one entry for all of a group's tiles, or from one or two for each."""
-        if ref.ndim == 2:
-            return [self.by_tile(load(ref, self.layout.reduce((2, 3))).astype(jnp.float32), 0, 1)]
-        return self._last_axis(ref)
-
-    def each_word(self, ref: Ref) -> list[Array]:
-        """A run of slices, with each word spread over the columns of a slot."""
-        spread = (lax.broadcast_in_dim(x, self.shape, (0, 1, 2)) for x in self._last_axis(ref))
-        return [plgpu.layout_cast(word, self.layout) for word in spread]
-
-    def _last_axis(self, ref: Ref) -> list[Array]:
-        return [load(ref.at[:, :, :, n], self.layout.reduce(3)) for n in range(ref.shape[3])]
+    window: Window
+    row: tuple[int, int, int, int]  # the shape of x: groups, tiles, slots and their columns
+    turns: int
+    together: int
 
 
-def _tile_sums(
-    window: _Window, weight: Stack, weight_refs: list[Ref], x_ref: Ref
-) -> Float[Array, "outputs groups tiles"]:
-    matrix_ref, *factor_refs = weight_refs
-    sliced = is_sliced(weight)
-    words: Any = window.each_word(matrix_ref) if sliced else load(matrix_ref, window.layout)
-    factors = [window.factors(ref) for ref in factor_refs]
-    xs = [load(x_ref.at[:, :, slot], window.layout.reduce(0)) for slot in range(x_ref.shape[2])]
-    if not isinstance(weight, Quantized):
-        return (words.astype(jnp.float32) * window.by_word(xs[0])).sum(axis=3)
-    format, count = weight.packed_format, len(factors[0])
-    groups = [
-        [x.astype(jnp.float32) for x in scale_and_bias(weight, [f[n % len(f)] for f in factors])]
-        for n in range(count)
-    ]
-    # With 4-bit weights scalar arithmetic is slower than memory, so large ones use the tensor
-    # cores, at the price of more registers.
-    suits = format.basic and weight.bits == 4 and format.has_biases and window.shape[2] > 1
-    suits = suits and x_ref.dtype == jnp.bfloat16 and weight.shape[1] >= _TENSOR_CORE_OUTPUTS
-    if suits and not interpreting():
-        return _on_tensor_cores(window, words, xs, *groups[0])
-    slots = elements(words, format, window.layout)
-    products = [values * window.by_word(x) for values, x in zip(slots, xs, strict=True)]
-    by_group = zip(itertools.batched(products, len(xs) // count), groups, strict=True)
-    sums = _added(_added(own).sum(axis=3) * group[0] for own, group in by_group)
-    if not format.has_biases:
-        return sums
-    totals = _added(x.astype(jnp.float32) for x in xs).sum(axis=2)
-    return sums + groups[0][1] * window.by_tile(totals, 1, 2)
+def _cuts(weight: Stack, parts: int, pairs: int, has_prologue: bool) -> _Cuts:
+    slots, tiles, by_outputs = 1, 1, False
+    each, loads = 2, 8  # the outputs of a lane, and its loads in a turn
+    if isinstance(weight, Quantized):
+        slots = RUN // TILE_WORDS if is_sliced(weight) else 16 // weight.bits
+        tiles, by_outputs = weight.block // (slots * TILE_WORDS), has_prologue and weight.bits == 4
+        each = loads = 2 * slots if weight.packed_format.integers and not has_prologue else 4
+    outputs, groups = weight.shape[1] // parts, pl.cdiv(weight.shape[2], tiles * slots * TILE_WORDS)
+    within = functools.partial(Window.within, outputs, groups, tiles, by_outputs=by_outputs)
+    each //= parts
+    while each > 1 and pairs * outputs < _FEWEST_BLOCKS * sm_count() * within(each).shape[0]:
+        each //= 2
+    window = within(each)
+    slab, span = window.shape[:2]
+    turns = pl.cdiv(groups, span * (loads // (each * parts)))
+    window = window._replace(shape=(parts * slab, *window.shape[1:]))
+    return _Cuts(window, (groups, tiles, slots, TILE_WORDS), turns, pl.cdiv(groups, span * turns))
 
 
-def _added(terms: Iterable[Array]) -> Array:
-    return functools.reduce(jnp.add, terms)
-
-
-def _on_tensor_cores(
-    window: _Window, words: Array, xs: list[Array], scale: Array, bias: Array
-) -> Float[Array, "outputs groups tiles"]:
-    raised = [plus_power(words, shift, 4, "bfloat16", window.layout) for shift in range(0, 16, 4)]
-    # A false dependency. Otherwise ptxas loads these two last, and waits for memory twice.
-    start = scale * 0 * bias
-    sums, totals = group_sums([slot for slot, _ in raised], xs, start, window.layout)
-    return ((sums - totals * raised[0][1]) * scale + totals * bias) * (1 / window.shape[2])
-
-
-@functools.partial(jax.jit, static_argnames="dtype")
 def each_row(
     x: Float[Array, "tokens in"],
     weight: Stack,
     experts: Int32[Array, "tokens k"] | None,
     dtype: DTypeLike,
 ) -> Float[Array, "tokens k out"]:
-    """An expert past the last is read as the last. With no `experts`, a token takes the first."""
-    count, outputs = weight.shape[:2]
-    tokens, k = (len(x), 1) if experts is None else experts.shape
-    matrix, slots, tiles, factors = jax.tree.leaves(weight)[0], 1, 1, []
-    if isinstance(weight, Quantized):
-        slots = RUN // TILE_WORDS if is_sliced(weight) else 16 // weight.bits
-        tiles, factors = weight.block // (slots * TILE_WORDS), factors_of(weight)
-    x = pad_last(x, TILE_WORDS).reshape(tokens, -1, tiles, slots, TILE_WORDS)
-    groups = x.shape[1]
-    window = _Window.within(outputs, groups, tiles, each=max(2 * slots, 4))
-    block, span = window.shape[:2]
-    height = max(outputs, block)
+    """An expert out of range is read as the nearest. With no `experts`, a token takes the first."""
+    return fused_rows([x], weight, experts, dtype, None, None)[0]
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "before", "after"))
+def fused_rows(
+    inputs: list[Array],
+    weight: Stack,
+    experts: Int32[Array, "tokens k"] | None,
+    dtype: DTypeLike,
+    before: Formula | None,
+    after: Formula | None,
+) -> tuple[Array, ...]:
+    """`each_row`, with a prologue and an epilogue.
+
+    Args:
+        inputs: x alone, or the arrays of `before`.
+        before: its first result is x, for one token. Its others are returned after the product.
+        after: acts on each product, or on the pairs from the two halves of the outputs.
+    """
+    parts, (count, _, width) = len(after.reads) if after else 1, weight.shape
+    tokens, k = (1 if before else len(inputs[0]), 1) if experts is None else experts.shape
+    window, row, turns, together = _cuts(weight, parts, tokens * k, bool(before))
+    outputs, slab, span = weight.shape[1] // parts, window.shape[0] // parts, window.shape[1]
+    (groups, tiles), height = row[:2], max(outputs, slab)
+    blocks = slabs = pl.cdiv(height, slab)
+    if before:
+        blocks = min(slabs, pl.cdiv(sm_count() * _RESIDENT_BLOCKS, k))
+    else:
+        inputs = [pad_last(inputs[0], TILE_WORDS).reshape(tokens, *row)]
 
     def in_tiles(array: Array, words: int = 1) -> Array:
-        array = pad_last(array, height, words)
-        return (
-            array if array.shape[2] == groups else array.reshape(count, height, groups, tiles, -1)
-        )
+        array = pad_last(array.reshape(count, parts, outputs, -1), height, words)
+        by_group = array.shape[3] == groups
+        return array if by_group else array.reshape(count, parts, height, groups, tiles, -1)
 
-    arrays = [in_tiles(matrix, 1 if is_sliced(weight) else TILE_WORDS), *map(in_tiles, factors)]
+    arrays = [in_tiles(jax.tree.leaves(weight)[0], 1 if is_sliced(weight) else TILE_WORDS)]
+    arrays += map(in_tiles, factors_of(weight)) if isinstance(weight, Quantized) else ()
 
-    def row_product_kernel(x_ref: Ref, refs: list[Ref], experts_ref: Ref, out_ref: Ref) -> None:
-        token, place = lax.axis_index("token"), lax.axis_index("place")
-        expert = 0 if experts is None else jnp.minimum(experts_ref[token, place], count - 1)
-        first_output = lax.axis_index("block") * block
-        # The last block is moved back to stay in bounds. The outputs that it repeats are dropped.
-        own = pl.ds(jnp.minimum(first_output, height - block), block)
+    def row_product_kernel(sources: list[Ref], refs: list[Ref], chosen: Ref, *rest: Ref) -> None:
+        out_ref, *kept_refs = rest[: len(out_type)]
+        token, place, block = (lax.axis_index(name) for name in ("token", "place", "block"))
+        expert = 0 if experts is None else jnp.clip(chosen[token, place], 0, count - 1)
+        x_ref = rest[-1] if before else sources[0].at[token]
 
-        def sums_from(first: Any) -> Array:
-            columns = pl.ds(first, span)
-            weight_refs = [ref.at[expert, own, columns] for ref in refs]
-            return _tile_sums(window, weight, weight_refs, x_ref.at[token, columns])
+        # The last slab and the last window move back into bounds. What they repeat is dropped.
+        def windows_of(turn: Array | int) -> list[tuple[Any, pl.Slice]]:
+            firsts = ((turn * together + index) * span for index in range(together))
+            return [(first, pl.ds(jnp.minimum(first, groups - span), span)) for first in firsts]
 
-        if groups // span == 1:
-            sums = sums_from(0)
-        else:
-            sums = zeros(window.shape[:3], window.layout.reduce(3))
-            turns = jnp.int32(groups // span)
-            sums = lax.fori_loop(0, turns, lambda turn, sums: sums + sums_from(turn * span), sums)
-        if groups % span:
-            fresh = iota(sums.shape, 1, window.layout.reduce(3)) >= -groups % span
-            sums += jnp.where(fresh, sums_from(groups - span), 0.0)
-        results = sums.sum(axis=2).sum(axis=1)
-        if block == 1:  # Mosaic stores one element only as a scalar
-            out_ref[token, place, first_output] = results.sum().astype(dtype)
-        else:
-            store(out_ref.at[token, place, pl.ds(first_output, block)], results.astype(dtype))
+        def fetched(index: Array, turn: Array | int) -> list[Loaded]:
+            own = pl.ds(jnp.minimum(index * slab, height - slab), slab)
+            rows = [[ref.at[expert, part, own] for part in range(parts)] for ref in refs]
+            return [window.loaded(weight, rows, columns) for _, columns in windows_of(turn)]
 
-    blocks = pl.cdiv(height, block)
-    out = plgpu.kernel(
+        def sums_of(turn: Array | int, loaded: list[Loaded]) -> Array:
+            def one(first: Array, columns: pl.Slice, own: Loaded) -> Array:
+                sums = tile_sums(window, weight, own, x_ref.at[columns])
+                if turns * together * span == groups:
+                    return sums
+                fresh = iota(sums.shape, 1, window.layout.reduce(3)) >= first - columns.start
+                return jnp.where(fresh, sums, 0.0)
+
+            return added(one(*at, own) for at, own in zip(windows_of(turn), loaded, strict=True))
+
+        def finish(index: Array, sums: Array) -> None:
+            results = sums.sum(axis=2).sum(axis=1).astype(dtype)
+            if after:
+                halves = {read: results[read.array * slab :][:slab] for read in after.reads}
+                [results] = after.evaluated(halves)
+            if slab == 1:  # Mosaic stores one element only as a scalar
+                out_ref[token, place, index] = results.astype("f").sum().astype(out_ref.dtype)
+            else:
+                store(out_ref.at[token, place, pl.ds(index * slab, slab)], results)
+
+        if not before:
+
+            def add(turn: Array | int, sums: Array) -> Array:
+                return sums + sums_of(turn, fetched(block, turn))
+
+            if turns == 1:
+                return finish(block, sums_of(0, fetched(block, 0)))
+            return finish(block, lax.fori_loop(0, jnp.int32(turns), add, window.zeros()))
+
+        # The first weights are on their way while the prologue runs.
+        reads, first = vectors.loaded(before, sources), fetched(block, 0)
+        x, *kept = vectors.results(before, reads, width)
+        store_as(x_ref, x)
+        for ref, value in zip(kept_refs, kept, strict=True):
+            pl.when(block + place == 0)(functools.partial(store, ref, value))
+        synchronize()
+        items = quotient_and_rest(slabs - block + blocks - 1, blocks)[0] * turns
+
+        def place_of(item: Array) -> tuple[Array, Array]:
+            round, turn = quotient_and_rest(item, turns)
+            return block + round * blocks, turn
+
+        def step(item: Array, carry: tuple[list[Loaded], Array]) -> tuple[list[Loaded], Array]:
+            following = fetched(*place_of(jnp.minimum(item + 1, items - 1)))
+            index, turn = place_of(item)
+            sums = sums_of(turn, carry[0]) + jnp.where(turn == 0, 0.0, carry[1])
+            pl.when(turn == turns - 1)(lambda: finish(index, sums))
+            return following, sums
+
+        if slabs * turns == blocks:
+            return finish(block, sums_of(0, first))
+        lax.fori_loop(0, items, step, (first, window.zeros()))
+
+    shape = tokens, k, slabs * slab
+    out_type: list[Any] = [jax.ShapeDtypeStruct(shape, after.dtypes[0] if after else dtype)]
+    out_type += vectors.result_types(before, width)[1:] if before else []
+    out, *kept = kernel(
         row_product_kernel,
-        out_type=jax.ShapeDtypeStruct((tokens, k, blocks * block), dtype),
+        out_type=out_type,
+        scratch_types=[plgpu.SMEM(row, before.dtypes[0])] if before else [],
         grid=(tokens, k, blocks),
         grid_names=("token", "place", "block"),
-        # Safe: the inputs are only read, and the output is only written. The sum across warps
-        # brings its own barriers.
+        # Safe: the inputs are only read, the outputs are only written, and x has its barrier. A sum
+        # across warps brings its own.
         compiler_params=options(unsafe_no_auto_barriers=True),
-    )(x, arrays, experts)
-    if height % block:
-        return jnp.concatenate([out[..., :-block], out[..., -(height % block) :]], axis=-1)
-    return out[..., :outputs]
+    )(inputs, arrays, experts)
+    if height % slab:
+        return jnp.concatenate([out[..., :-slab], out[..., -(height % slab) :]], axis=-1), *kept
+    return out[..., :outputs], *kept

@@ -38,6 +38,9 @@ _FP4_TO_HALVES = (
     "{ .reg .b32 x, power; shr.b32 x, $1, 3; and.b32 x, x, 0x0E000E00; "
     "lop3.b32 x, $1, 0x80008000, x, 0xEA; mov.b32 power, 0x74007400; mul.f16x2 $0, x, power; }"
 )
+# A product copies each code to its word's top and middle. What the mask leaves is a bfloat16 with
+# the code's sign, exponent and mantissa.
+_FP4_SPREAD = "and.b32 $0, $1, {}; mul.lo.u32 $0, $0, {}; and.b32 $0, $0, 0x81C081C0;"
 _FROM_HALVES = "{{ .reg .b16 c0, c1; mov.b32 {{c0, c1}}, $1; cvt.f32.f16 $0, c{}; }}"
 
 
@@ -103,6 +106,19 @@ def _small_floats(
 
     for shift in range(0, 16, format.bits):
         yield _by_pairs(functools.partial(both_words, shift), words, "float32", layout)
+
+
+def fp4_in_bfloat16(
+    words: UInt16[Array, "*shape"], shift: int, layout: Layout
+) -> Float[Array, "*shape"]:
+    """The elements that start at bit `shift` of each word, over 2**126."""
+    low = shift % 8
+
+    def both_words(pair: ir.Value) -> list[ir.Value]:
+        spread = _FP4_SPREAD.format(0x000F000F << low, 0x1040 >> low)
+        return [_run(spread, arith.shrui(pair, ptx.int32(shift - low)))]
+
+    return _by_pairs(both_words, words, "bfloat16", layout)
 
 
 def _run(instruction: str, source: ir.Value) -> ir.Value:

@@ -19,7 +19,7 @@ from gatework import internals
 from gatework.pallas_kernels.gpu.ptx import int32, multiply_add
 from gatework.pallas_kernels.gpu.registers import LANES, Layout
 
-_QUAD = 4
+QUAD = 4
 _TWO_ONES = 0x3F803F80  # in bfloat16
 
 type _Pairs = list[ir.Value]  # bfloat16 values, two to a register
@@ -30,6 +30,7 @@ def group_sums(
     xs: Sequence[BFloat16[Array, "groups tiles 8"]],
     zeros: Float32[Array, "outputs groups tiles"],
     layout: Layout,
+    tiles: int,
 ) -> tuple[Float32[Array, "outputs groups tiles"], Float32[Array, "outputs groups tiles"]]:
     """The sums of weight * x, and of x, over each group and all slots, begun from `zeros`.
 
@@ -46,7 +47,7 @@ def group_sums(
         starts = [vector.extract(register, [], [0]) for register in zeros.registers.flat]
         rows.append([int32(_TWO_ONES)] * len(x))
         starts.append(mgpu.c(0, ir.F32Type.get()))
-        *sums, total = _dots(rows, starts, x, tiles=shape[2])
+        *sums, total = _dots(rows, starts, x, tiles)
         return tuple(_array(values, shape, reduced) for values in (sums, [total] * len(sums)))
 
     return on_tensor_cores(list(weights), list(xs), zeros)
@@ -67,7 +68,7 @@ def _array(values: list[ir.Value], shape: tuple[int, ...], layout: Layout) -> mg
 
 def _dots(rows: list[_Pairs], starts: list[ir.Value], x: _Pairs, tiles: int) -> list[ir.Value]:
     lane = arith.remui(utils.thread_idx(), int32(LANES))
-    quad, within = arith.divui(lane, int32(_QUAD)), arith.remui(lane, int32(_QUAD))
+    quad, within = arith.divui(lane, int32(QUAD)), arith.remui(lane, int32(QUAD))
     # A quad's lanes hold two columns each of its row of results.
     holder = arith.addi(arith.subi(lane, within), arith.divui(quad, int32(2)))
     odd = arith.cmpi(arith.CmpIPredicate.eq, arith.remui(quad, int32(2)), int32(1))
@@ -78,7 +79,7 @@ def _dots(rows: list[_Pairs], starts: list[ir.Value], x: _Pairs, tiles: int) -> 
         return llvm.inline_asm(even_column.type, operands, fetch, "=f,f,r", has_side_effects=True)
 
     sums: list[ir.Value] = []
-    for group in range(_QUAD // tiles):  # the instruction sums over a whole quad
+    for group in range(QUAD // tiles):  # the instruction sums over a whole quad
         mine = arith.cmpi(arith.CmpIPredicate.eq, arith.divui(within, int32(tiles)), int32(group))
         masked = [arith.select(mine, pair, int32(0)) for pair in x]
         found = []
