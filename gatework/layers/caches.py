@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from typing import ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,8 @@ class MixerCache(Protocol):
     """One mixer's memory of a batch of rows, as a pytree. `Mixer.init_cache` starts it.
 
     It may also have `narrowed(policy)`, which gives an empty cache in the formats of the layer's
-    policy, where those are narrower.
+    policy, where those are narrower; and `for_decoding()`, which gives one that is quicker in a
+    large batch, and from then on takes only `put` and single tokens.
     """
 
     @property
@@ -149,6 +150,13 @@ def sharing(prefix: Cache, whole: Cache) -> Cache:
 def with_spare(cache: Cache, tokens: int) -> Cache:
     layers = tuple(layer and layer.with_spare(tokens) for layer in cache.layers)
     return dataclasses.replace(cache, layers=layers)
+
+
+def for_decoding(cache: Cache) -> Cache:
+    def prepared(layer: Any) -> MixerCache | None:
+        return layer.for_decoding() if hasattr(layer, "for_decoding") else layer
+
+    return dataclasses.replace(cache, layers=tuple(map(prepared, cache.layers)))
 
 
 def rewind(cache: Cache, tokens: Int32[Array, " B"]) -> Cache:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,18 +17,20 @@ from gatework.formats.elements import Floats
 from gatework.formats.floats import wide
 from gatework.formats.stored import without_gradient
 from gatework.formats.vocabulary import number_format
-from gatework.layers.caches import ByRow, shifted_back, shifted_in
+from gatework.layers.caches import ByRow, MixerCache, Rows, shifted_back, shifted_in
 from gatework.layers.convolution import ConvCache, Convolution
 from gatework.layers.linear import Linear
 from gatework.layers.mesh import Split
 from gatework.layers.norm import RMSNorm
 from gatework.layers.run import Run
 from gatework.layers.weights import Blank
-from gatework.ops.backends import Backend, invariant
+from gatework.ops.backends import Backend, invariant, on_a_gpu, portable
 from gatework.ops.convolution import History
+from gatework.ops.delta_journal import Journal, empty_journal, journaled_step
 from gatework.ops.prepare_delta import Inputs, from_convolved, prepare_delta
 
 _TOKENS, _STATE, _ROWS = "batch - heads", "batch heads", "batch"
+_FEW_TOKENS = 16  # that a GPU takes sooner one by one than as a padded chunk
 _INPUTS = tuple(f"mixer.{name}" for name in ("queries", "keys", "values", "decay", "beta"))
 
 
@@ -36,13 +39,22 @@ _INPUTS = tuple(f"mixer.{name}" for name in ("queries", "keys", "values", "decay
 class DeltaCache(ByRow):
     """A state cannot go back. So with a spare it lags, and the latest tokens wait in `pending`.
 
-    A pending token of zeros leaves the state as it is.
+    A pending token of zeros leaves the state as it is. With a `journal` the state lags too.
     """
 
     conv: ConvCache
     state: Float[Array, "B Hv K V"]
     pending: Inputs | None = None
     key_heads: int = dataclasses.field(default=1, metadata={"static": True})
+    journal: Journal | None = None
+
+    def put(self, rows: Rows, source: MixerCache) -> "DeltaCache":
+        assert isinstance(source, DeltaCache)
+        return super().put(rows, source.for_decoding() if self.journal else source)
+
+    def for_decoding(self) -> "DeltaCache":
+        journal = empty_journal(self.state, self.key_heads, self.conv.inputs.dtype)
+        return dataclasses.replace(self, journal=journal)
 
     def narrowed(self, policy: Precision) -> "DeltaCache":
         format, rounded_again = number_format(policy.state), policy.format_at("mixer.state")
@@ -89,7 +101,8 @@ class GatedDelta(nnx.Module):
     def placed(self, cache: DeltaCache, mesh: Mesh | None, batch: int) -> DeltaCache:
         constrain = self._split(mesh, batch).constrain
         conv, state = constrain(cache.conv, _ROWS), constrain(cache.state, _STATE)
-        return DeltaCache(conv, state, constrain(cache.pending, _TOKENS), cache.key_heads)
+        pending = constrain(cache.pending, _TOKENS)
+        return dataclasses.replace(cache, conv=conv, state=state, pending=pending)
 
     def _split(self, mesh: Mesh | None, batch: int) -> Split:
         return Split(mesh, batch=batch, heads=self.keys[0])
@@ -109,10 +122,15 @@ class GatedDelta(nnx.Module):
         rule = functools.partial(_delta_rule, run.backend)
         mapped = split.map(rule, (_TOKENS, _STATE), (_TOKENS, _STATE))
         before = cache.state.astype(wide(x.dtype))
-        if cache.pending is None:
-            (out, state), pending = mapped(inputs, before), None
+        pending, journal = cache.pending, cache.journal
+        if journal is not None:
+            token, places = [x.squeeze(1) for x in inputs], run.positions[:, 0]
+            out, state, journal = journaled_step(token, before, journal, places, run.backend)
+            out = out[:, None]
+        elif pending is None:
+            out, state = mapped(inputs, before)
         else:
-            out, state, pending = _lagging(mapped, inputs, before, cache.pending, run)
+            out, state, pending = _lagging(mapped, inputs, before, pending, run)
         if cache.state.dtype != before.dtype:
             run.require_no_patch("mixer.state")
             state = without_gradient(state)
@@ -122,7 +140,7 @@ class GatedDelta(nnx.Module):
         out = graphs.precise_swiglu(gate, self.norm(run.pack(out)).reshape(gate.shape))
         conv = cache.conv.after(projected[..., : self.parts[0]], history, run)
         out = run.project("mixer.out", self.out, out)
-        return out, DeltaCache(conv, state, pending, cache.key_heads)
+        return out, DeltaCache(conv, state, pending, cache.key_heads, journal)
 
     def _inputs(
         self, projected: Array, history: History, run: Run, split: Split
@@ -166,8 +184,10 @@ def _lagging(
 
 
 def _delta_rule(backend: Backend, inputs: Inputs, state: Array) -> tuple[Array, Array]:
-    if inputs.q.shape[1] != 1 or invariant.value:
-        return ops.gated_delta(*inputs, initial_state=state, backend=backend)
+    if (length := inputs.q.shape[1]) != 1 or invariant.value:
+        few = on_a_gpu(backend) and not portable.value and length <= _FEW_TOKENS
+        chunks: dict[str, Any] = {"chunk_size": 1} if few else {}
+        return ops.gated_delta(*inputs, initial_state=state, backend=backend, **chunks)
     q, k, v, g, beta = (y[:, 0] for y in inputs)
     out, state = ops.gated_delta_step(q, k, v, g, beta, state, backend=backend)
     return out[:, None], state

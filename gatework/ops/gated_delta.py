@@ -310,7 +310,7 @@ def _tpu_limit(settings: _Settings, q: Array, *_: Array | None) -> str | None:
 
 
 def _gpu_drawback(settings: _Settings, *_: Array | None) -> str | None:
-    suits = settings.chunk_size == _KERNEL_CHUNK
+    suits = settings.chunk_size in (1, _KERNEL_CHUNK)
     return None if suits else f"the tensor-core kernel works in chunks of {_KERNEL_CHUNK}"
 
 

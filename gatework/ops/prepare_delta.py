@@ -93,8 +93,8 @@ def _limit(keys: tuple[int, int], *arrays: Any) -> str | None:
     (key_heads, size), taps, heads = keys, arrays[2], len(arrays[3])
     if size not in _KERNEL_SIZES or len(taps) != (2 * key_heads + heads) * size:
         return f"the kernel takes keys and values of one size among {_KERNEL_SIZES}"
-    if key_heads % 2 or heads % 4:
-        return "the kernel takes key heads in twos, and value heads in fours"
+    if key_heads % 4 or heads % 4:
+        return "the kernel takes heads in fours"
     return "the convolution has no history" if taps.shape[2] == 1 else None
 
 
@@ -117,7 +117,7 @@ def _gpu(
     keys: tuple[int, int], projected: Array, history: Array, taps: Array, *rest: Any
 ) -> tuple[Inputs, History]:
     """A sequence goes as rows of a few tokens, each with the inputs before it as its history."""
-    (key_heads, size), (*tables, counts), (batch, length, _) = keys, rest, projected.shape
+    size, (*tables, counts), (batch, length, _) = keys[1], rest, projected.shape
     channels, _, width = taps.shape
     rows, past = projected, history
     if length > (tile := max(_KERNEL_TOKENS, width)):
@@ -127,11 +127,10 @@ def _gpu(
     past, by_head = past.reshape(len(rows), width - 1, -1, size), taps.reshape(-1, size, width)
     few_tokens = kernels("gpu", "prepare_delta").few_tokens
     *results, past = few_tokens(rows, past, by_head, *tables, eps=_UNIT_EPS)
-    qkv, g, beta = (x.reshape(batch, -1, *x.shape[2:])[:, :length] for x in results)
+    inputs = Inputs(*(x.reshape(batch, -1, *x.shape[2:])[:, :length] for x in results))
     if length > tile or counts is not None:
         past = convolve(projected[..., :channels], history, taps, counts=counts)[1]
-    q, k, v = jnp.split(qkv, [key_heads, 2 * key_heads], axis=2)
-    return Inputs(q, k, v, g, beta).without_padding(counts), past.reshape(history.shape)
+    return inputs.without_padding(counts), past.reshape(history.shape)
 
 
 def _unit(x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:

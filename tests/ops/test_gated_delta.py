@@ -7,7 +7,7 @@ import pytest
 
 from gatework import ops
 from tests import references
-from tests.conftest import further, in_all_versions, on_gpu
+from tests.conftest import ON_GPU, further, in_all_versions, kernels_runnable, on_gpu
 from tests.ops import combination
 from tests.references import assert_close, delta_inputs
 
@@ -48,6 +48,27 @@ def test_matches_the_recurrence(backend, dtype, sizes, options):
     assert (out.dtype, state.dtype) == (dtype, jnp.float32)
     assert_close(out, expected[0], BAR[dtype])
     assert_close(state, expected[1], BAR[dtype], axis=HEAD)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "head_order"),
+    [
+        combination((1, 260, 1, 2, 24, 128), "grouped"),
+        pytest.param((5, 1, 4, 16, 64, 100), "tiled", marks=on_gpu),
+        pytest.param((9, 130, 16, 32, 128, 128), "grouped", marks=on_gpu),
+    ],
+)
+def test_a_batch_that_fills_a_hopper(monkeypatch, sizes, head_order):
+    monkeypatch.setattr("gatework.pallas_kernels.gpu.gated_delta.whole_heads.sm_count", lambda: 2)
+    arrays = inputs("bfloat16", *sizes)
+    options = {"initial_state": random_state(*sizes), "head_order": head_order}
+    with kernels_runnable():
+        out, state = ops.gated_delta(*arrays, backend="gpu", **options)
+    expected = references.gated_delta(*arrays, **options)
+    assert_close(out, expected[0], BAR["bfloat16"])
+    assert_close(state, expected[1], BAR["bfloat16"], axis=HEAD)
+    if ON_GPU:  # where a race would show
+        assert np.array_equal(out, ops.gated_delta(*arrays, backend="gpu", **options)[0])
 
 
 @pytest.mark.parametrize(

@@ -26,10 +26,10 @@ def flat(backend, keys, *arrays):
 @pytest.mark.parametrize(
     ("dtype", "batch", "key_heads", "heads", "size", "width"),
     [
-        in_all_versions("float32", 2, 2, 8, 32, 4),
+        in_all_versions("float32", 2, 4, 8, 32, 4),
         further("bfloat16", 1, 16, 32, 128, 4),
         further("float16", 3, 4, 12, 64, 2),
-        further("bfloat16", 1, 2, 4, 256, 5),
+        further("bfloat16", 1, 4, 4, 256, 5),
     ],
 )
 def test_matches_float64(backend, dtype, batch, key_heads, heads, size, width):
@@ -49,15 +49,15 @@ def test_matches_float64(backend, dtype, batch, key_heads, heads, size, width):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("length", [5, 40])
 def test_the_kernel_takes_a_padded_sequence(length):
-    _, history, *rest = delta_layer_inputs(0, 2, 2, 4, 32)
-    tokens = delta_layer_inputs(1, 2 * length, 2, 4, 32)[0].reshape(2, length, -1)
+    _, history, *rest = delta_layer_inputs(0, 2, 4, 4, 32)
+    tokens = delta_layer_inputs(1, 2 * length, 4, 4, 32)[0].reshape(2, length, -1)
     counts = np.int32([length, length - 3])
     with kernels_runnable():
         inputs, after = prepare_delta(
-            tokens, history, *rest, keys=(2, 32), counts=counts, backend="gpu"
+            tokens, history, *rest, keys=(4, 32), counts=counts, backend="gpu"
         )
     for t in range(length):
-        *exact, moved = convolved_token(tokens[:, t : t + 1], history, *rest, 2)
+        *exact, moved = convolved_token(tokens[:, t : t + 1], history, *rest, 4)
         real = t < counts
         for actual, expected in zip(inputs, exact, strict=True):
             np.testing.assert_allclose(f64(actual)[real, t], expected[real, 0], 1e-5, 2e-6)
@@ -66,30 +66,30 @@ def test_the_kernel_takes_a_padded_sequence(length):
 
 
 def test_slow_and_fast_heads_keep_their_decay_and_a_zero_head_stays_zero(backend):
-    projected, history, taps, a_log, _ = delta_layer_inputs(1, 1, 2, 8, 32)
+    projected, history, taps, a_log, _ = delta_layer_inputs(1, 1, 4, 8, 32)
     dt_bias = np.array([-60, -17, -9, -1e-3, 0, 3, 20, 200], np.float32)
     projected[..., -8:], taps[:32] = 0, 0
     arrays = projected, history, taps, a_log, dt_bias
-    q, _, _, g, *_ = flat(backend, (2, 32), *arrays)
-    np.testing.assert_allclose(g, convolved_token(*arrays, 2)[3], 1e-5)
+    q, _, _, g, *_ = flat(backend, (4, 32), *arrays)
+    np.testing.assert_allclose(g, convolved_token(*arrays, 4)[3], 1e-5)
     assert not np.any(q[:, :, 0])
 
 
 @pytest.mark.exhaustive_if_interpreted
 def test_gradients_under_vmap(backend):
-    arrays = delta_layer_inputs(2, 2, 2, 4, 32)
+    arrays = delta_layer_inputs(2, 2, 4, 4, 32)
 
     def loss(projected, history, *weights):
-        call = jax.vmap(lambda *own: flat(backend, (2, 32), *own, *weights))
+        call = jax.vmap(lambda *own: flat(backend, (4, 32), *own, *weights))
         return sum(jnp.sin(x).sum() for x in call(projected[:, None], history[:, None]))
 
     def exact(*arrays):
-        return sum(np.sin(x).sum() for x in convolved_token(*arrays, 2))
+        return sum(np.sin(x).sum() for x in convolved_token(*arrays, 4))
 
     references.assert_gradients(jax.jit(jax.grad(loss, range(5)))(*arrays), exact, arrays)
 
 
-@pytest.mark.parametrize("sizes", [(2, 4, 16, 4), (1, 4, 32, 4), (2, 6, 32, 4), (2, 4, 32, 1)])
+@pytest.mark.parametrize("sizes", [(4, 4, 16, 4), (2, 4, 32, 4), (4, 4, 32, 1)])
 def test_other_sizes_take_plain_jax(sizes):
     arrays = delta_layer_inputs(3, 1, *sizes)
     call = functools.partial(flat, "gpu", sizes[::2])

@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from gatework.pallas_kernels.gpu.hardware import fused, load_as
+from gatework.pallas_kernels.gpu.hardware import fused, kernel, load_as
 from gatework.pallas_kernels.gpu.registers import (
     WARPS,
     Ref,
@@ -36,13 +35,13 @@ def few_tokens(
     *,
     eps: float,
 ) -> tuple[Array, ...]:
-    """Gives (heads, g, beta, history). A warp holds one head, and the value heads come last."""
+    """Gives q, k, v, g, beta and the history. A warp holds one head, and heads come in fours."""
     (batch, length, columns), (heads, size, width), count = projected.shape, taps.shape, len(a_log)
     shape, layout, first_value = (WARPS, size), row_per_warp(), heads - count
     history_ref = jax.new_ref(history)  # shifted in place, if the caller has no more use for it
 
     def delta_inputs_kernel(projected_ref: Ref, taps_ref: Ref, *refs: Ref) -> None:
-        *table_refs, out_ref, g_ref, beta_ref = refs
+        table_refs, out_refs, (g_ref, beta_ref) = refs[:2], refs[2:5], refs[5:]
         row, first = lax.axis_index("batch"), lax.axis_index("heads") * WARPS
         own, values = pl.ds(first, WARPS), pl.ds(jnp.maximum(first - first_value, 0), WARPS)
 
@@ -67,7 +66,11 @@ def few_tokens(
             squares = fused(out, out, zero, layout).sum(axis=1)
             unit = out * along(0, lax.rsqrt(squares + eps), shape, layout)
             out = jnp.where(iota(shape, 0, layout) + first < first_value, unit, out)
-            store(out_ref.at[row, t, own], out.astype(out_ref.dtype))
+            for ref, start in zip(out_refs, (0, first_value // 2, first_value), strict=True):
+
+                @pl.when((first >= start) & (first < start + ref.shape[2]))
+                def _(ref: Ref = ref, start: int = start) -> None:
+                    store(ref.at[row, t, pl.ds(first - start, WARPS)], out.astype(ref.dtype))
 
             @pl.when(first >= first_value)
             def _() -> None:
@@ -82,10 +85,11 @@ def few_tokens(
             store(ref, tile)
 
     gate = jax.ShapeDtypeStruct((batch, length, count), jnp.float32)
-    out = jax.ShapeDtypeStruct((batch, length, heads, size), projected.dtype)
-    results = plgpu.kernel(
+    counts = first_value // 2, first_value // 2, count
+    outs = (jax.ShapeDtypeStruct((batch, length, n, size), projected.dtype) for n in counts)
+    results = kernel(
         delta_inputs_kernel,
-        out_type=(out, gate, gate),
+        out_type=(*outs, gate, gate),
         grid=(batch, heads // WARPS),
         grid_names=("batch", "heads"),
         # The history is shifted in place, which is safe with no barrier: blocks own disjoint heads,

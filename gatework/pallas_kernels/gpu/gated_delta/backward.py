@@ -34,9 +34,9 @@ from gatework.pallas_kernels.gpu.gated_delta.matrices import (
     join_heads,
     tile_along,
 )
-from gatework.pallas_kernels.gpu.gated_delta.recurrent import key_head
+from gatework.pallas_kernels.gpu.gated_delta.one_token import key_head
 from gatework.pallas_kernels.gpu.gated_delta.walk import Chunk, Walked, walk
-from gatework.pallas_kernels.gpu.hardware import shared_bytes, size_of
+from gatework.pallas_kernels.gpu.hardware import kernel, shared_bytes, size_of
 from gatework.pallas_kernels.gpu.registers import Ref, along, load, options, store, swizzled
 from gatework.pallas_kernels.gpu.tensor_cores import Product, multiply
 from gatework.pallas_kernels.launch import launcher
@@ -167,7 +167,7 @@ def _chunk_gradients(
         copies.wait_until_sent()
 
     sizes = key_size, key_size, value_size
-    return plgpu.kernel(
+    return kernel(
         delta_gradients_kernel,
         out_type=[
             *(jax.ShapeDtypeStruct((batch, chunks * CHUNK, heads * n), dtype) for n in sizes),

@@ -1,7 +1,8 @@
 """The gated delta rule on the tensor cores, in chunks of 64 tokens, for 16-bit inputs.
 
 Two kernels. The first, parallel over chunks, builds the two 64 x 64 matrices that do not depend
-on the state. The second walks the chunks, and no state goes to memory.
+on the state. The second walks the chunks, and no state goes to memory. A large batch has one
+kernel for both: see `whole_heads`.
 """
 
 import functools
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from gatework.pallas_kernels.arrays import pad_last
+from gatework.pallas_kernels.gpu.gated_delta import whole_heads
 from gatework.pallas_kernels.gpu.gated_delta.matrices import (
     BETA,
     CHUNK,
@@ -90,6 +92,10 @@ def chunked(
     step = with_new_values if trace else functools.partial(_with_outputs, scale)
     q, k, v, gates, state = in_whole_tiles(q, k, v, g, beta, state)
     matrices, keep = chunk_matrices(q, k, gates, tiled), "float32" if trace else None
-    out, state, states = walk(step, q, k, v, gates, matrices, state, tiled=tiled, keep=keep)
+    if whole_heads.suits(v) and not trace:  # XLA then drops `matrices`, unless a gradient follows
+        states = None
+        out, state = whole_heads.walk_whole_heads(step, q, k, v, gates, state, tiled=tiled)
+    else:
+        out, state, states = walk(step, q, k, v, gates, matrices, state, tiled=tiled, keep=keep)
     results = out[:, :length, :, :value_size], state[unpadded]
     return results if states is None else (states.swapaxes(3, 4)[unpadded], *results), matrices

@@ -11,7 +11,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float
 
 from gatework.pallas_kernels.gpu import copies
-from gatework.pallas_kernels.gpu.gated_delta.recurrent import key_head
+from gatework.pallas_kernels.gpu.gated_delta.inverse import inverse_of_identity_less
+from gatework.pallas_kernels.gpu.gated_delta.one_token import key_head
+from gatework.pallas_kernels.gpu.hardware import kernel
 from gatework.pallas_kernels.gpu.registers import Ref, along, iota, load, options, swizzled
 from gatework.pallas_kernels.gpu.tensor_cores import Product, multiply
 
@@ -46,22 +48,19 @@ def gates_of(g: Float[Array, "B T H"], beta: Float[Array, "B T H"]) -> Float[Arr
     return jnp.stack(rows, axis=-2)
 
 
-def _invert(minus_a: Ref, inverse_smem: Ref, first: Array) -> Float[Array, "64 64"]:
-    """(I + A)^-1 for strictly lower A, by doubling the size of the inverted diagonal blocks.
+def make_matrices(q: Ref, k: Ref, gates: Ref, scratch: Ref, out: Ref) -> None:
+    """The inverse T above the decayed scores QK^T * D, from and to shared memory."""
+    overlaps, scores = multiply(
+        Product(k, k, transpose_right=True), Product(q, k, transpose_right=True)
+    )
+    decay = decay_between(gates)
+    out[CHUNK:] = (scores * decay).astype(out.dtype)
+    scratch[...] = (-tile_along(0, gates.at[BETA]) * overlaps * decay).astype(scratch.dtype)
+    out[:CHUNK] = inverse_of_identity_less(scratch).astype(out.dtype)
 
-    Each level is an exact block inversion, where squaring A would overflow. It runs in
-    float16, which has TF32's precision; the entries are of order 1 for any stable recurrence.
-    """
-    apart = iota(TILE, 0, _WGMMA) ^ iota(TILE, 1, _WGMMA)
-    inverse = jnp.where(apart == 0, 1.0, jnp.where(apart == 1, first, 0.0))
-    for level in range(1, 6):
-        half = inverse.astype(jnp.float16)
-        inverse_smem[...] = half
-        copies.commit()
-        (left,) = multiply(Product(half, minus_a))
-        (corners,) = multiply(Product(left.astype(jnp.float16), inverse_smem))
-        inverse = jnp.where(apart >> level == 1, corners, inverse)
-    return inverse
+
+def scratch_of_matrices() -> Ref:
+    return swizzled(TILE, jnp.float16)
 
 
 def chunk_matrices(
@@ -70,43 +69,31 @@ def chunk_matrices(
     gates: Float[Array, "B H N 4 64"],
     tiled: bool,
 ) -> Float[Array, "B H N 128 64"]:
-    """For each chunk, the inverse T above the decayed scores QK^T * D."""
+    """`make_matrices` for all chunks side by side."""
     batch, heads, chunks = gates.shape[:3]
     key_heads, key_size = k.shape[2:]
 
     def delta_matrices_kernel(*refs: Ref) -> None:
         q_ref, k_ref, gates_ref, out_ref, *scratch = refs
-        q_smem, k_smem, gates_smem, minus_a, inverse_smem, out_smem, loaded = scratch
+        q_smem, k_smem, gates_smem, working, out_smem, loaded = scratch
         row, chunk, head = (lax.axis_index(name) for name in ("batch", "chunk", "head"))
         tokens, source = pl.ds(chunk * CHUNK, CHUNK), key_head(head, key_heads, heads, tiled)
         for ref, smem in (q_ref, q_smem), (k_ref, k_smem):
             copies.fetch(ref, head_window(ref, row, tokens, source, key_size), smem, loaded)
         copies.fetch(gates_ref, (row, head, chunk), gates_smem, loaded, plain=True)
         plgpu.barrier_wait(loaded)
-
-        overlaps, scores = multiply(
-            Product(k_smem, k_smem, transpose_right=True),
-            Product(q_smem, k_smem, transpose_right=True),
-        )
-        decay = decay_between(gates_smem)
-        out_smem[CHUNK:] = (scores * decay).astype(k.dtype)
-        lower = jnp.where(
-            below_diagonal(), -tile_along(0, gates_smem.at[BETA]) * overlaps * decay, 0.0
-        )
-        minus_a[...] = lower.astype(jnp.float16)
-        out_smem[:CHUNK] = _invert(minus_a, inverse_smem, lower).astype(k.dtype)
+        make_matrices(q_smem, k_smem, gates_smem, working, out_smem)
         copies.send(out_smem, out_ref.at[row, head, chunk])
         copies.wait_until_sent()
 
-    return plgpu.kernel(
+    return kernel(
         delta_matrices_kernel,
         out_type=jax.ShapeDtypeStruct((batch, heads, chunks, 2 * CHUNK, CHUNK), k.dtype),
         scratch_types=(
             swizzled((CHUNK, key_size), k.dtype),
             swizzled((CHUNK, key_size), k.dtype),
             plgpu.SMEM((4, CHUNK), jnp.float32),
-            swizzled(TILE, jnp.float16),
-            swizzled(TILE, jnp.float16),
+            scratch_of_matrices(),
             swizzled((2 * CHUNK, CHUNK), k.dtype),
             plgpu.Barrier(num_arrivals=3),
         ),

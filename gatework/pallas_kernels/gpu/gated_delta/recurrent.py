@@ -4,7 +4,7 @@ It serves the decode step, and sequences whose products must not go through the 
 token gives the same bits in a call of any length and batch.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,47 +15,21 @@ from jaxtyping import Array, Float
 
 from gatework.pallas_kernels.arrays import pad_last
 from gatework.pallas_kernels.gpu import copies
-from gatework.pallas_kernels.gpu.hardware import fused, shared_bytes
-from gatework.pallas_kernels.gpu.registers import Layout, Ref, along, load, options, store, zeros
+from gatework.pallas_kernels.gpu.gated_delta.one_token import (
+    KEY_LANES,
+    Token,
+    advanced,
+    along_keys,
+    key_head,
+    recalled,
+    state_layout,
+)
+from gatework.pallas_kernels.gpu.hardware import kernel, shared_bytes
+from gatework.pallas_kernels.gpu.registers import Ref, load, options, store
 from gatework.pallas_kernels.launch import launcher
 
-_KEY_LANES = 8  # lanes of a warp that share the key axis
 _HEADS_TO_FILL_CHIP = 256  # over the whole batch: about two blocks for each SM
 _STAGE_TOKENS, _UNROLLED = 32, 4
-_SERIES_BELOW = 0.125  # |g| under which six terms of exp's series reach float32's precision
-
-
-class _Token(NamedTuple):
-    """The arrays of a sequence, their buffers, or one token's part of them."""
-
-    q: Any
-    k: Any
-    v: Any
-    g: Any
-    beta: Any
-
-
-def key_head(value_head: Array, key_heads: int, value_heads: int, tiled: bool) -> Array:
-    if tiled:
-        return lax.rem(value_head, jnp.int32(key_heads))
-    return lax.div(value_head, jnp.int32(value_heads // key_heads))
-
-
-def _decay(g: Float[Array, ""]) -> Float[Array, ""]:
-    """exp(g). The hardware's is biased near g = 0, and a slow head compounds that bias."""
-    series = jnp.float32(1)
-    for order in range(6, 0, -1):
-        series = 1.0 + series * g * (1 / order)
-    return jnp.where(jnp.abs(g) < _SERIES_BELOW, series, jnp.exp(g))
-
-
-def _over_keys(keys: Array, state: Array, layout: Layout) -> Float[Array, " columns"]:
-    """Each lane adds its products in two chains, and then the lanes add theirs."""
-    rows = [slice(first, first + _KEY_LANES) for first in range(0, len(state), _KEY_LANES)]
-    chains = [zeros((_KEY_LANES, state.shape[1]), layout)] * 2
-    for index, own in enumerate(rows):
-        chains[index % 2] = fused(keys[own], state[own], chains[index % 2], layout)
-    return (chains[0] + chains[1]).sum(axis=0)
 
 
 @launcher(by_row=6)
@@ -78,17 +52,11 @@ def recurrent(
     fills_chip = batch * heads >= _HEADS_TO_FILL_CHIP
     vector = 4 if fills_chip and value_size % 64 == 0 and key_size <= 128 else 2
     columns = 128 if vector == 4 and value_size % 128 == 0 else 16 * vector
-    q, k, v = pad_last(q, _KEY_LANES), pad_last(k, _KEY_LANES), pad_last(v, columns)
-    state = pad_last(state, _KEY_LANES, columns)
+    q, k, v = pad_last(q, KEY_LANES), pad_last(k, KEY_LANES), pad_last(v, columns)
+    state = pad_last(state, KEY_LANES, columns)
     state_ref = jax.new_ref(state)  # updated in place, if the caller has no more use for it
     shape = (state.shape[2], columns)
-    # Warps split the columns, so sums over the key axis stay inside a warp.
-    layout = plgpu.Layout.TILED(
-        plgpu.Tiling(((_KEY_LANES, 16 * vector), (_KEY_LANES, 4 * vector), (vector,))),
-        warp_dims=(-4,),
-        lane_dims=(-3, -2),
-        vector_dim=-1,
-    )
+    layout = state_layout(vector)
 
     # A long sequence comes through shared memory, ahead of its turn, and already in float32.
     ring_bytes = 2 * _STAGE_TOKENS * 4 * (2 * shape[0] + columns + 2)
@@ -101,20 +69,14 @@ def recurrent(
         )
     turns = v.shape[1] // _STAGE_TOKENS
 
-    def step(token: _Token, state: Array, out_ref: Ref) -> Array:
-        def keys(ref: Ref) -> Array:
-            return along(0, load(ref, layout.reduce(1)).astype(jnp.float32), shape, layout)
-
-        key, value = keys(token.k), load(token.v, layout.reduce(0)).astype(jnp.float32)
-        query = None if trace_every else keys(token.q)
-        state = state * _decay(token.g)
-        new_value = (value - _over_keys(key, state, layout)) * token.beta
-        state = fused(key, along(1, new_value, shape, layout), state, layout)
-        out = new_value if query is None else _over_keys(query, state, layout) * scale
+    def step(token: Token, state: Array, out_ref: Ref) -> Array:
+        query = None if trace_every else along_keys(token.q, state, layout)
+        state, new_value = advanced(state, token, layout)
+        out = new_value if query is None else recalled(state, query, layout) * scale
         store(out_ref, out.astype(out_ref.dtype))
         return state
 
-    def recurrent_delta_kernel(inputs: _Token, *refs: Ref) -> None:
+    def recurrent_delta_kernel(inputs: Token, *refs: Ref) -> None:
         *trace_refs, out_ref = refs[: len(out_type)]
         row, head = lax.axis_index("batch"), lax.axis_index("head")
         part = pl.ds(lax.axis_index("part") * columns, columns)
@@ -132,7 +94,7 @@ def recurrent(
 
             q, k = (ref.at[own, t, source] for ref, own in zip(inputs, key_rows, strict=False))
             gates = inputs.g[row, t, head], inputs.beta[row, t, head]
-            token = _Token(q, k, inputs.v.at[row, t, head, part], *gates)
+            token = Token(q, k, inputs.v.at[row, t, head, part], *gates)
             return step(token, state, out_ref.at[row, t, head, part])
 
         def fetch(turn: Array) -> None:
@@ -152,7 +114,7 @@ def recurrent(
             def some(index: Array, state: Array) -> Array:
                 for t in (index * _UNROLLED + n for n in range(_UNROLLED)):
                     q, k, v = (buffer.at[stage, t] for buffer in ring[:3])
-                    token = _Token(q, k, v, ring.g[stage, 0, t], ring.beta[stage, 0, t])
+                    token = Token(q, k, v, ring.g[stage, 0, t], ring.beta[stage, 0, t])
                     out = out_ref.at[row, turn * _STAGE_TOKENS + t, head, part]
                     state = step(token, state, out)
                 return state
@@ -182,20 +144,20 @@ def recurrent(
             pl.loop(0, turns)(fetch)
             copies.finish_fetching()
 
-    inputs = _Token(q, k, v, g, beta)
+    inputs = Token(q, k, v, g, beta)
     with_ring: dict[str, Any] = {}
     if staged:
         g, beta = (x.swapaxes(1, 2).reshape(batch, heads, turns, 1, -1) for x in (g, beta))
-        inputs = _Token._make([*(x.reshape(*x.shape[:2], -1) for x in (q, k, v)), g, beta])
+        inputs = Token._make([*(x.reshape(*x.shape[:2], -1) for x in (q, k, v)), g, beta])
         tiles = *[(_STAGE_TOKENS, n) for n in (shape[0], *shape)], *[(1, _STAGE_TOKENS)] * 2
-        ring = _Token(*(plgpu.SMEM((2, *s), x.dtype) for s, x in zip(tiles, inputs, strict=True)))
+        ring = Token(*(plgpu.SMEM((2, *s), x.dtype) for s, x in zip(tiles, inputs, strict=True)))
         barriers = (plgpu.Barrier(num_arrivals=n, num_barriers=2) for n in (len(ring), 1))
         with_ring = {"scratch_types": (ring, *barriers), "num_threads": 2, "thread_name": "group"}
     out_type = [jax.ShapeDtypeStruct(v.shape, v.dtype)]
     if trace_every:
         traced = (batch, pl.cdiv(length, trace_every), *state.shape[1:])
         out_type.insert(0, jax.ShapeDtypeStruct(traced, jnp.float32))
-    *traces, out = plgpu.kernel(
+    *traces, out = kernel(
         recurrent_delta_kernel,
         out_type=out_type,
         grid=(batch, heads, v.shape[3] // columns),

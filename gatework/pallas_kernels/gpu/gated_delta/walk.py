@@ -23,8 +23,14 @@ from gatework.pallas_kernels.gpu.gated_delta.matrices import (
     join_heads,
     tile_along,
 )
-from gatework.pallas_kernels.gpu.gated_delta.recurrent import key_head
-from gatework.pallas_kernels.gpu.hardware import is_hopper, shared_bytes, size_of, store_transposed
+from gatework.pallas_kernels.gpu.gated_delta.one_token import key_head
+from gatework.pallas_kernels.gpu.hardware import (
+    is_hopper,
+    kernel,
+    shared_bytes,
+    size_of,
+    store_transposed,
+)
 from gatework.pallas_kernels.gpu.registers import Ref, load, options, store, swizzled
 
 _WGMMA = plgpu.Layout.WGMMA
@@ -152,7 +158,7 @@ def walk(
     out_type = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (v, state)]
     if keep:
         out_type.append(jax.ShapeDtypeStruct((batch, chunks, *state.shape[1:]), keep))
-    out, state, *kept = plgpu.kernel(
+    out, state, *kept = kernel(
         delta_walk_kernel,
         out_type=out_type,
         scratch_types=(
