@@ -45,7 +45,7 @@ class Batch:
         self._arrays, self._rules, self._scores, *self._spares = bound.placed(
             (arrays, shared, scores, spare, spare)
         )
-        self._ahead = bound.decode_ahead((sizes.rows, sizes.capacity, sizes.pool), *self._inputs())
+        bound.decode_ahead((sizes.rows, sizes.capacity, sizes.pool), *self._inputs())
 
     @property
     def is_full(self) -> bool:
@@ -68,7 +68,7 @@ class Batch:
             self._cache, self._arrays = stage.cache, self.bound.placed(new)
             return True
         cache = self._cache or self.bound.start(
-            self.sizes.rows, self.sizes.capacity, self.sizes.pool
+            self.sizes.rows, self.sizes.capacity, self.sizes.pool, batch=True
         )
         table = self._table.copy() if self.sizes.pool else None
         self._cache, self._arrays = self.bound.move(
@@ -78,9 +78,6 @@ class Batch:
 
     def step(self) -> tuple[Burst, list[Seat]]:
         """Starts the next tokens. A row that reaches its limit with them is free at once."""
-        if self._ahead is not None:
-            self._ahead.result()
-            self._ahead = None
         carry, burst = self.bound.decode(self._cache, *self._inputs())
         self._cache, last, history, self._scores = carry
         self._arrays = self._arrays._replace(last=last, history=history)

@@ -21,22 +21,30 @@ from gatework.generation.scores import Scores, likeliest, scored
 from gatework.generation.steering import History, Penalties, Rules, extended, steered
 from gatework.layers import Cache, Decoder, caches
 from gatework.layers.caches import Rows
-from gatework.layers.calls import COMPILER_OPTIONS, as_configured
+from gatework.layers.calls import COMPILER_OPTIONS, as_configured, in_one_step
 from gatework.layers.mesh import Split
 from gatework.layers.pages import Table, in_pages, with_table
 from gatework.layers.patching import Tap, tap_for
+from gatework.layers.sites import changes_states
 from gatework.layers.state import refusing_state
-from gatework.ops.backends import Backend, default_device
+from gatework.ops.backends import Backend, default_device, on_a_gpu
 from gatework.pallas_kernels.arrays import in_sorting_order
 
 type Carry = tuple[Cache, Int32[Array, " B"], History, Scores | None]
 type Burst = tuple[Int32[Array, "*steps B"], Scores | None]
 
+_LARGE_BATCH = 16  # rows
 # Threads take turns, a call at a time. XLA's CUDA graphs have failed when two launched at once,
 # and the devices of a mesh must all get their programs in one order.
 LAUNCHING = threading.RLock()
-# The old scores are never read, and are kept only to be written over.
-DECODE_SETTINGS = {"donate_argnums": (1, 2, 6, 7), "static_argnums": 4, "keep_unused": True}
+DECODE_SETTINGS = {
+    "donate_argnums": (1, 2, 6, 7),
+    "static_argnums": 4,
+    "keep_unused": True,  # the old scores are never read, and are kept only to be written over
+    # Kernels that do not depend on each other, such as a mixture's two branches, run side by side.
+    # Fewer buffers can then be shared, which a prefill could not afford.
+    "compiler_options": COMPILER_OPTIONS | {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"},
+}
 
 
 class RowArrays(NamedTuple):
@@ -79,14 +87,15 @@ def program_of(structure: Any, step: Callable[..., Any], **settings: Any) -> Any
         return as_configured(model, on_whole, whole, *arguments)
 
     program.__name__ = step.__name__
-    return jax.jit(program, compiler_options=COMPILER_OPTIONS, **settings)
+    settings.setdefault("compiler_options", COMPILER_OPTIONS)
+    return jax.jit(program, **settings)
 
 
 @functools.lru_cache(maxsize=16)
 def programs_for(structure: Any) -> Programs:
     jit = functools.partial(program_of, structure)
     return Programs(
-        jit(start, static_argnums=(1, 2, 3)),
+        jit(start, static_argnums=(1, 2, 3, 4)),
         jit(prefill, donate_argnums=1, static_argnums=5),
         jit(decode, **DECODE_SETTINGS),
         jit(move, donate_argnums=(1, 5)),
@@ -103,44 +112,55 @@ class Bound:
 
     def __init__(self, model: Decoder, programs: Programs, weights: list[Array]) -> None:
         self.model, self.weights = model, weights
-        self._start, self._decode = programs.start, programs.decode
-        _, self.prefill, self.decode, self.move, self.copy_row = (
-            functools.partial(program, weights) for program in programs
-        )
+        self._start, self._prefill, self._decode = programs[:3]
+        self.move, self.copy_row = (functools.partial(program, weights) for program in programs[3:])
+        self._ahead: Future | None = None
         self._place: Any = Split(model.mesh).sharding("")
         if self._place is None and getattr(weights[0], "committed", False):
             self._place = weights[0].sharding
 
-    def start(self, rows: int, capacity: int, pool: int | None = None) -> Cache:
-        cache = self._start(self.weights, rows, capacity, pool)
+    def start(
+        self, rows: int, capacity: int, pool: int | None = None, batch: bool = False
+    ) -> Cache:
+        cache = self._start(self.weights, rows, capacity, pool, batch)
         return cache if self.model.mesh or not self._place else jax.device_put(cache, self._place)
 
     def row_shapes(self, capacity: int) -> Cache:
         dtypes = tuple(getattr(weight, "dtype", None) for weight in self.weights)
         known, key = _ROW_SHAPES.setdefault(self._start, {}), (dtypes, capacity)
         if key not in known:  # finding them takes as long as a short prefill
-            known[key] = self._start.eval_shape(self.weights, 1, capacity, None)
+            known[key] = self._start.eval_shape(self.weights, 1, capacity, None, False)
         return known[key]
 
-    def decode_ahead(self, sizes: tuple[int, int, int | None], *arguments: Any) -> Future | None:
-        """Compiles a new step in another thread, while this one compiles and runs the prefill.
-
-        `sizes` are those of `start`. On a GPU, work in a second thread has upset CUDA graphs.
-        """
-        if self.model.mesh or default_device().platform != "cpu":
-            return None
+    def decode_ahead(self, sizes: tuple[int, int, int | None], *arguments: Any) -> None:
+        """Compiles a new step in another thread, beside the prefill. `sizes` are `start`'s."""
         leaves, structure = jax.tree.flatten((self.weights, arguments))
         types = tuple(x if isinstance(x, int) else jax.typeof(x) for x in leaves)
         known, key = _COMPILED_AHEAD.setdefault(self._decode, set()), (sizes, structure, types)
-        if key in known:
-            return None
+        if key in known or self.model.mesh:
+            return
         known.add(key)
-        shapes = self._start.eval_shape(self.weights, *sizes)
+        shapes = self._start.eval_shape(self.weights, *sizes, True)
         cache = jax.tree.map(lambda x: x.update(sharding=self._place), shapes)
         pool = ThreadPoolExecutor(1)
-        compiled = pool.submit(self._decode.lower(self.weights, cache, *arguments).compile)
+        self._ahead = pool.submit(self._decode.lower(self.weights, cache, *arguments).compile)
         pool.shutdown(wait=False)
-        return compiled
+
+    def prefill(self, *arguments: Any) -> Cache:
+        # On a GPU, work in a second thread has upset the capture of CUDA graphs. So this waits.
+        if self._ahead and default_device().platform != "cpu":
+            self._prefill.lower(self.weights, *arguments).compile()
+            self._catch_up()
+        return self._prefill(self.weights, *arguments)
+
+    def decode(self, *arguments: Any) -> Any:
+        self._catch_up()
+        return self._decode(self.weights, *arguments)
+
+    def _catch_up(self) -> None:
+        if self._ahead:
+            self._ahead.result()
+            self._ahead = None
 
     def placed[T](self, arrays: T) -> T:
         """Commit the inputs now, or the second call recompiles."""
@@ -148,10 +168,19 @@ class Bound:
 
 
 def start(
-    model: Decoder, rows: int, capacity: int, pool: int | None = None, *, tap: Tap | None = None
+    model: Decoder,
+    rows: int,
+    capacity: int,
+    pool: int | None = None,
+    batch: bool = False,
+    *,
+    tap: Tap | None = None,
 ) -> Cache:
-    """A patch may give values that the policy's formats do not hold."""
+    """With `batch`, rows only move in and decode. A patch may give values that no format holds."""
     cache = model.init_cache(rows, capacity, narrow=tap is None)
+    plain = isinstance(model, Decoder) and tap is None and model.mesh is None
+    if batch and rows >= _LARGE_BATCH and plain and on_a_gpu(model.backend):
+        cache = cache if changes_states(model, ()) else caches.for_decoding(cache)
     return cache if pool is None else model.placed(in_pages(cache, pool))
 
 
@@ -248,11 +277,13 @@ def in_place_of(old: Array, new: Array) -> Array:
 def _next_logits(
     model: Decoder, cache: Cache, last: Int32[Array, " B"], tap: Tap | None
 ) -> tuple[Float[Array, "B vocabulary"], Cache]:
+    def step(model: Decoder) -> tuple[Array, Cache]:
+        with refusing_state("generate", model):
+            x, after = model.advance(tokens, None, cache, tap)
+            return model.logits(x[:, 0]) if tap is None else model.logits(x, tap)[:, 0], after
+
     # A copy of this trace's own. In a burst, Flax would refuse a change first, and less clearly.
-    model = jax.tree.map(lambda weight: weight, model)
-    with refusing_state("generate", model):
-        x, cache = model.advance(last[:, None], None, cache, tap)
-        return model.logits(x[:, 0]) if tap is None else model.logits(x, tap)[:, 0], cache
+    return in_one_step(jax.tree.map(lambda weight: weight, model), tokens := last[:, None], step)
 
 
 def choose(

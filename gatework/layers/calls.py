@@ -14,6 +14,7 @@ from gatework.layers.caches import Cache, MixerCache
 from gatework.layers.mesh import for_caller, on_mesh
 from gatework.layers.padding import Packing
 from gatework.layers.sites import policy_in_layer
+from gatework.ops.fusion import fused, fuses
 from gatework.ops.invariance import invariantly
 
 if TYPE_CHECKING:
@@ -71,6 +72,14 @@ def as_configured[R](model: "Decoder", function: Callable[..., R], *arrays: Any)
     if model.precision.invariant:
         function = functools.partial(invariantly, function)
     return on_mesh(model.mesh, function, *arrays)
+
+
+def in_one_step[R](model: "Decoder", tokens: Array, function: Callable[["Decoder"], R]) -> R:
+    """`function(model)`, fused if it takes a single token on a GPU."""
+    if tokens.shape[:2] != (1, 1) or model.mesh is not None or not fuses(model.backend):
+        return function(model)
+    call = functools.partial(state.tracked, function, state.flat(model))
+    return state.carried(model, fused(model.backend, call))
 
 
 def _is_cache(value: object) -> bool:

@@ -136,7 +136,8 @@ def _extend(
     own = (jax.eval_shape(functools.partial(empty, narrow=narrow)) for narrow in (False, True))
     if _layout(cache) not in map(_layout, own):
         raise TypeError(_FOREIGN_CACHE)
-    return continued(model, tokens, cache, mask, last_only, check, patches)
+    arguments = tokens, cache, mask, last_only, check, patches
+    return calls.in_one_step(model, tokens, lambda model: continued(model, *arguments))
 
 
 def continued(

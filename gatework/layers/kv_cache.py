@@ -1,10 +1,12 @@
 """Keys and values of past tokens: all of them, or a ring of the latest window."""
 
 import dataclasses
+import functools
 from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from gatework.formats import Precision
@@ -65,6 +67,13 @@ class KVCache(ByRow):
         return Visible(updated.keys, updated.values, run.offsets, None), updated
 
     def _written(self, new: "KVCache", places: Int32[Array, "B T"], run: Run) -> Self:
+        if run.counts is None and new.keys.shape[:2] == (1, 1):
+            # A scatter would take three kernels. Only a row that has overflowed is out of range.
+            put = functools.partial(
+                lax.dynamic_update_slice_in_dim, start_index=places[0, 0], axis=1
+            )
+            keys, values = jax.tree.map(put, (self.keys, self.values), (new.keys, new.values))
+            return dataclasses.replace(self, keys=keys, values=values)
         slots, steps = self.keys.shape[1], jnp.arange(run.length)
         counts = run.length if run.counts is None else run.counts[:, None]
         places = jnp.where((steps < counts) & (steps >= counts - slots), places, slots)

@@ -15,11 +15,12 @@ from gatework.formats.floats import wide
 from gatework.ops import checks
 from gatework.ops.backends import AMPERE, TPU, Backend, invariant, kernels, order_of_sums
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
+from gatework.ops.each_row import each_row
 from gatework.ops.linear import MOST_PADDING, product, tpu_limit
 from gatework.ops.route import Routing
 from gatework.ops.row_sums import Weight, multiply_and_sum
 from gatework.ops.tiles import Chosen, by_expert, for_kernel, kernel_tiling, tiling, worth_sorting
-from gatework.pallas_kernels.arrays import round_up
+from gatework.pallas_kernels.arrays import added, round_up
 
 type Activation = Callable[[Array, Array], Array]
 
@@ -121,7 +122,32 @@ def _xla(
 
 @with_gradient_of(_xla)
 def _gpu(settings: _Settings, *arrays: Any) -> Array:
-    return _weighted_sum(functools.partial(_through_kernel, "gpu"), settings, *arrays)
+    indices, count = arrays[1], arrays[4].shape[0]
+    if invariant.value or worth_sorting(indices.size, indices.shape[-1], count):
+        return _weighted_sum(functools.partial(_through_kernel, "gpu"), settings, *arrays)
+    return _unsorted(settings, *arrays)
+
+
+def _unsorted(
+    settings: _Settings, x: Array, indices: Array, weights: Array, gate_up: Weight, down: Weight
+) -> Array:
+    """A kernel reads each pair's expert. The sum is written out, so that `fusion` takes it."""
+    rows, k, absent = (
+        x.reshape(-1, x.shape[-1]),
+        indices.shape[-1],
+        0.0 if settings.shard else jnp.nan,
+    )
+    indices, weights = indices.reshape(-1, k), weights.reshape(-1, k)
+    both = each_row(rows, gate_up, indices, x.dtype).reshape(indices.size, -1)
+    hidden = settings.activation(*jnp.split(both, 2, axis=-1)).astype(x.dtype)
+    outputs = each_row(hidden, down, indices.reshape(-1, 1), jnp.float32).reshape(len(rows), k, -1)
+
+    def term(place: int) -> Array:
+        own = (lax.slice_in_dim(y, place, place + 1, axis=1) for y in (indices, weights, outputs))
+        index, weight, output = (y.reshape(len(rows), -1) for y in own)
+        return jnp.where((index >= 0) & (index < down.shape[0]), output * weight, absent)
+
+    return added(map(term, range(k))).astype(x.dtype).reshape(x.shape)
 
 
 @with_gradient_of(_xla)
@@ -213,12 +239,6 @@ def _only_if(
 def _through_kernel(
     backend: str, settings: _Settings, rows: Array, chosen: Chosen, gate_up: Weight, down: Weight
 ) -> Float[Array, "pairs D"]:
-    sorts = invariant.value or worth_sorting(chosen.size, chosen.shape[1], down.shape[0])
-    if backend == "gpu" and not sorts:
-        each_row = kernels("gpu", "products").each_row
-        both = each_row(rows, gate_up, chosen, rows.dtype).reshape(chosen.size, -1)
-        hidden = settings.activation(*jnp.split(both, 2, axis=-1)).astype(rows.dtype)
-        return each_row(hidden, down, chosen.reshape(-1, 1), jnp.float32)[:, 0]
     grouped = functools.partial(kernels(backend, "products").grouped, **order_of_sums())
     tiles = for_kernel(backend, chosen, rows.dtype, gate_up, down)
     both = grouped(rows[tiles.tokens], gate_up, tiles.experts, tiles.used)

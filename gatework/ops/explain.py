@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend import core
 
 from gatework import tables
+from gatework.ops.backends import explaining
 from gatework.ops.dispatch import INVARIANT, choices_by_label
 
 
@@ -48,7 +49,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         )
         fn(*args, **kwargs)
 
-    with jax.disable_jit(False):  # a call is known by the name of its jit
+    with jax.disable_jit(False), explaining(True):  # a call is known by the name of its jit
         return Explanation(_calls(jax.make_jaxpr(call)(arrays).jaxpr))
 
 

@@ -6,7 +6,6 @@ run again with each result rounded where it stands, and with sums that have no o
 attention and the delta rule are too large for that. They keep one order while `invariant` is set.
 """
 
-import functools
 import weakref
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
@@ -14,13 +13,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend import core, source_info_util
 from jaxtyping import Array
 
 from gatework.formats.rounding import narrow
 from gatework.ops.backends import invariant
 from gatework.ops.exact_sum import exact_sum
+from gatework.ops.rewriting import rewritten
 
 _ROUNDS = frozenset(
     [
@@ -59,29 +58,13 @@ def invariantly[T](function: Callable[..., T], *arguments: Any) -> T:
     """Its derivative is that of the function as it was written."""
     if invariant.value:
         return function(*arguments)
-    with invariant(True), jax.disable_jit(False):
-        traced, shapes = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()
 
-    @jax.custom_jvp
-    def derived(inputs: list[Any], results: list[Array]) -> list[Array]:
-        return results
+    def run(jaxpr: Any, constants: list[Any]) -> list[Array]:
+        # XLA computes with constants itself, and its sines are not the device's.
+        hidden = [lax.optimization_barrier(x) if _is_small(x) else x for x in constants]
+        return _evaluated(jaxpr, hidden, ())
 
-    @functools.partial(derived.defjvp, symbolic_zeros=True)
-    def _(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
-        inputs = primals[0]
-        moving = {n: t for n, t in enumerate(tangents[0]) if type(t) is not SymbolicZero}
-
-        def as_written(moved: dict[int, Array]) -> list[Array]:
-            return jax.core.eval_jaxpr(traced.jaxpr, [moved.get(*x) for x in enumerate(inputs)])
-
-        moved = {n: inputs[n] for n in moving}
-        return derived(*primals), jax.jvp(as_written, (moved,), (moving,))[1]
-
-    # XLA computes with constants itself, and its sines are not the device's.
-    inputs = lax.stop_gradient(list(traced.consts))
-    inputs = [lax.optimization_barrier(x) if _is_small(x) else x for x in inputs]
-    results = derived(list(traced.consts), _evaluated(traced.jaxpr, inputs, ()))
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return rewritten(lambda: function(*arguments), invariant(True), run)
 
 
 def _is_small(x: Any) -> bool:

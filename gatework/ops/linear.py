@@ -18,12 +18,14 @@ from gatework.ops.backends import (
     HOPPER,
     TPU,
     Backend,
+    fusing,
     invariant,
     kernels,
     order_of_sums,
     unless_plain,
 )
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
+from gatework.ops.each_row import each_row
 from gatework.ops.row_sums import Weight, multiply_and_sum
 from gatework.pallas_kernels.arrays import round_up
 
@@ -69,16 +71,21 @@ def gpu_limit(*weights: Weight) -> str | None:
 
 
 def _gpu_limit(_: DTypeLike, x: Array, weight: Weight) -> str | None:
-    return None if invariant.value else gpu_limit(weight)
+    in_a_step = fusing.value and math.prod(x.shape[:-1]) == 1
+    return None if invariant.value or in_a_step else gpu_limit(weight)
 
 
 def _gpu_drawback(_: DTypeLike, x: Array, weight: Any) -> str | None:
     rows, on_hopper = math.prod(x.shape[:-1]), not HOPPER.why_absent()
+    if rows == 1:
+        # Such a weight writes to the residual stream, so a step has nothing to fuse with it.
+        long_rows = weight.shape[1] >= weight.shape[0]
+        simple = not isinstance(weight, Quantized) or weight.format == "q8_0"
+        return (
+            "XLA reads such long rows as fast" if long_rows and simple and not on_hopper else None
+        )
     if rows > (most := _MOST_ROWS[on_hopper, weight.packed_format.basic]):
         return f"for over {most} rows, {weight.format} is best dequantized once"
-    long_rows = weight.shape[1] > weight.shape[0]
-    if rows == 1 and long_rows and weight.format == "q8_0" and not on_hopper:
-        return "XLA reads long rows of q8_0 as fast"
     return None
 
 
@@ -132,19 +139,24 @@ def _in_equal_tiles(x: Array, weight: Weight) -> Array:
 
 def _kernel(backend: str, dtype: DTypeLike, x: Array, weight: Weight) -> Array:
     rows = x.reshape(-1, x.shape[-1])
-    out = kernels(backend, "products").linear(rows, weight, dtype=dtype, **order_of_sums())
+    if backend == "gpu" and len(rows) == 1 and not invariant.value:
+        out = each_row(rows, weight[None], None, dtype)
+    else:
+        out = kernels(backend, "products").linear(rows, weight, dtype=dtype, **order_of_sums())
     return out.reshape(*x.shape[:-1], -1)
 
 
-def _largest(_: DTypeLike, x: Array, weight: Weight) -> int:
+def largest_padded(_: object, x: Array, weight: Weight) -> int:
     rows, columns = math.prod(x.shape[:-1]), max(weight.shape)
     return round_up(rows, MOST_PADDING) * round_up(columns, MOST_PADDING)
 
 
 _gpu, _tpu = (with_gradient_of(product)(functools.partial(_kernel, b)) for b in ("gpu", "tpu"))
 _IMPLEMENTATIONS: Implementations[DTypeLike, Array, Weight, Array] = [
-    Kernel(AMPERE, _gpu, _gpu_limit, drawback=_gpu_drawback, largest=_largest, invariant=True),
-    Kernel(TPU, _tpu, lambda _, x, weight: tpu_limit(weight), largest=_largest),
+    Kernel(
+        AMPERE, _gpu, _gpu_limit, drawback=_gpu_drawback, largest=largest_padded, invariant=True
+    ),
+    Kernel(TPU, _tpu, lambda _, x, weight: tpu_limit(weight), largest=largest_padded),
     Plain(product, invariant=True),
 ]
 

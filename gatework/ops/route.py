@@ -71,7 +71,7 @@ def route(
             return None
         array = checks.floats("route", name, value)
         checks.shape("route", name, array, (experts,), "[experts]")
-        return array.astype(wide(logits.dtype))
+        return array.astype(wide(logits.dtype)) if array.itemsize > 2 else array
 
     divisor = (_SMALLEST_SUM, 0.0) if eps is None else (0.0, float(eps))
     static = isinstance(scale, numbers.Real)

@@ -6,7 +6,7 @@ Given one row, XLA's dot first copies the whole weight to float32.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int32
 from gatework.formats import Quantized
 from gatework.formats.floats import wide
 from gatework.formats.packing import PLANAR_BITS, RUN, TILE_WORDS, in_runs, joined_runs, slots_of
+from gatework.pallas_kernels.arrays import added
 
 type Weight = Float[Array, "*batch out in"] | Quantized
 type Experts = Int32[Array, "*batch"] | None
@@ -88,16 +89,12 @@ def _packed_in_lanes(x: Array, weight: Quantized, experts: Experts) -> Array:
         products = [values * run(x) for values, x in zip(slots, by_slot, strict=True)]
         groups = itertools.batched(products, len(products) * weight.group_size // size)
         own = run(scales, whose).astype(jnp.float32)
-        sums = [_added(group) * own[..., n : n + 1] for n, group in enumerate(groups)]
+        sums = [added(group) * own[..., n : n + 1] for n, group in enumerate(groups)]
         if biases is not None:
             sums.append(run(biases, whose).astype(jnp.float32) * run(totals))
-        return _added(sums)
+        return added(sums)
 
     return _sum_of_runs(terms, x.shape[-1] // size, _PACKED_RUNS)
-
-
-def _added(terms: Iterable[Array]) -> Array:
-    return functools.reduce(jnp.add, terms)
 
 
 def _sum_of_runs(terms: Callable[[Callable[..., Array]], Array], count: int, aim: int) -> Array:
@@ -117,4 +114,4 @@ def _sum_of_runs(terms: Callable[[Callable[..., Array]], Array], count: int, aim
         return _select(runs, experts, ..., index, slice(None))
 
     each = (terms(functools.partial(run, index)) for index in range(together))
-    return lax.optimization_barrier(_added(each)).sum(axis=(-2, -1))
+    return lax.optimization_barrier(added(each)).sum(axis=(-2, -1))

@@ -72,8 +72,7 @@ def test_a_first_call_says_that_it_compiles_and_compiles_the_step_once(monkeypat
         gw.generate_tokens(model, [[1, 2]], max_new_tokens=2)
         assert ("Compiling" in capsys.readouterr().err) == is_first
     jax.monitoring.unregister_event_duration_listener(listen)
-    assert len(compiled) == 1
-    assert (compiled != [threading.current_thread()]) == (jax.default_backend() == "cpu")
+    assert len(compiled) == 1 and compiled != [threading.current_thread()]
 
 
 @pytest.mark.versions

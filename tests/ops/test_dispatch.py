@@ -12,7 +12,9 @@ from gatework.ops.attention import attention
 from gatework.ops.backends import HOPPER, TPU
 from gatework.ops.dispatch import Kernel, Plain, dispatch
 from gatework.ops.explain import explain
+from gatework.ops.linear import linear
 from tests.ops.test_backends import delta, packed, spec
+from tests.ops.test_products import quantized
 
 
 def same(_, x):
@@ -39,6 +41,26 @@ def stand_in(monkeypatch):
             monkeypatch.setattr(backends, function, lambda reason=reason: reason)
 
     return stand_in
+
+
+@pytest.mark.parametrize(
+    ("shape", "format", "backend"),
+    [
+        ((128, 256), "q8_0", "xla"),
+        ((128, 128), None, "xla"),
+        ((256, 128), None, "gpu"),
+        ((128, 256), "affine4", "gpu"),
+    ],
+)
+def test_before_hopper_a_step_leaves_long_simple_rows_to_xla(
+    stand_in, monkeypatch, shape, format, backend
+):
+    stand_in("cpu")
+    monkeypatch.setattr(backends, "why_not_ampere", lambda: None)
+    weight = quantized(jnp.ones(shape), format) if format else spec(*shape)
+    with backends.fusing(True):
+        (call,) = explain(linear, spec(1, shape[1]), weight)
+    assert call.backend == backend
 
 
 def choice(backend, size, implementations=IMPLEMENTATIONS):
@@ -141,7 +163,7 @@ def test_the_delta_rule_keeps_its_forward_kernel_where_the_backward_one_would_ov
         return pullback(results)
 
     program = str(jax.make_jaxpr(pulled_back)(*delta(64, 4096)))
-    assert "delta_walk_kernel" in program and "delta_gradients_kernel" not in program
+    assert "delta_matrices_kernel" in program and "delta_gradients_kernel" not in program
 
 
 def test_a_profile_names_the_op():

@@ -118,18 +118,20 @@ def test_trained_models(name):
 @pytest.mark.parametrize(
     "preset", ["tiny-qwen3.5-moe", "tiny-gemma4", pytest.param("qwen3.5-9b", marks=on_gpu)]
 )
-@pytest.mark.parametrize("way", ["plain", "draft", "prompt cache"])
+@pytest.mark.parametrize("way", ["plain", "draft", "prompt cache", "large batch"])
 def test_a_sampler_and_a_trainer_agree(preset, way):
     model = model_of(preset)
     prompts = [np.tile(tokens_for(model, 3, seed=n), n).tolist() for n in (25, 2, 7)]
     options = {"max_new_tokens": 12, "eos": (), "seed": 0, "logprobs": 0}
     if way == "draft":
         options["draft"] = "lookup"
+    elif way == "large batch":
+        prompts *= 6
     elif way == "prompt cache":
         options["cache"] = gw.PromptCache()
         gw.generate(model, None, [prompt[:-4] for prompt in prompts], **options)
     results = gw.generate(model, None, prompts, **options)
-    tokens, mask = np.zeros((3, 90), np.int32), np.zeros((3, 90), bool)
+    tokens, mask = (np.zeros((len(prompts), 90), dtype) for dtype in (np.int32, bool))
     for row, (prompt, result) in enumerate(zip(prompts, results, strict=True)):
         whole = [*prompt, *result.tokens]
         tokens[row, -len(whole) :], mask[row, -len(whole) :] = whole, True

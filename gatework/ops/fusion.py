@@ -1,0 +1,101 @@
+"""Fuses the step of one token on a GPU, where even the smallest kernel takes over a microsecond.
+
+The step is traced as it is written. Then a norm, with the arithmetic that feeds it, becomes the
+prologue of the product that follows, and an activation the epilogue of the one before. So no layer
+knows of this, and what a site, a patch or a user's module adds is either fused or left to XLA.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from gatework.ops import each_row
+from gatework.ops.backends import (
+    Backend,
+    explaining,
+    fusing,
+    invariant,
+    kernels,
+    on_a_gpu,
+    portable,
+)
+from gatework.ops.dataflow import Call, Value, flattened, inside
+from gatework.ops.formulas import epilogue_of, is_simple, prologue_of
+from gatework.ops.rewriting import rewritten
+
+# Every block of a product computes its prologue. A larger one is better as a kernel of its own.
+_MOST_VECTORS, _MOST_TERMS = 4, 64
+
+_known_contents: MutableMapping[Any, tuple[bool, bool]] = weakref.WeakKeyDictionary()
+
+
+def fuses(backend: Backend) -> bool:
+    return on_a_gpu(backend) and not (invariant.value or portable.value)
+
+
+def fused[T](backend: Backend, function: Callable[[], T]) -> T:
+    """For a backend that `fuses`. Its derivative is that of the function as it was written."""
+
+    def run(jaxpr: Any, constants: list[Any]) -> list[Array]:
+        on_gpu, as_written = (functools.partial(f, jaxpr) for f in (_run, jax.core.eval_jaxpr))
+        if backend == "gpu":
+            return on_gpu(constants)
+        return lax.platform_dependent(constants, cuda=on_gpu, default=as_written)
+
+    if explaining.value:
+        with fusing(True):
+            return function()
+    return rewritten(function, fusing(True), run)
+
+
+def _run(jaxpr: Any, constants: list[Any]) -> list[Array]:
+    calls, results = flattened(jaxpr, constants, _opens)
+    order = {call: index for index, call in enumerate([*calls, None])}
+    for call in calls:  # a simple call runs only if something still needs its result
+        if _is_product(call.equation):
+            _run_product(call, order)
+        elif not is_simple(call.equation):
+            call.run()
+    return [value.computed() for value in results]
+
+
+def _run_product(call: Call, order: dict[Call | None, int]) -> None:
+    x, *others = each_row.structures[call.equation.params["name"]].unflatten(call.inputs)
+    weight, experts = jax.tree.map(Value.computed, others)
+    before, sources, kept = prologue_of(x) or (None, [x], [])
+    after, result = epilogue_of(product := call.outputs[0], order) or (None, product)
+    inputs, earlier = [value.computed() for value in sources], []
+    with call.in_scope():
+        if before:
+            inputs, vectors = [*map(jnp.ravel, inputs)], sum(r.size > 1 for r in before.reads)
+            if vectors > _MOST_VECTORS or len(before.terms) > _MOST_TERMS:
+                row, *earlier = kernels("gpu", "vectors").evaluate(before, x.type.size, inputs)
+                before, inputs = None, [row[None]]
+        run = kernels("gpu", "products").fused_rows
+        arrays = *run(inputs, weight, experts, product.type.dtype, before, after), *earlier
+        for value, array in zip([result, *kept], arrays, strict=True):
+            value.array = array.reshape(value.type.shape)
+
+
+def _is_product(equation: Any) -> bool:
+    return equation.params.get("name") in each_row.structures
+
+
+def _opens(equation: Any) -> bool:
+    return not _is_product(equation) and any(_contents(equation))
+
+
+def _contents(equation: Any) -> tuple[bool, bool]:
+    """Whether it holds a product, and whether all that it holds is simple."""
+    if _is_product(equation) or (jaxpr := inside(equation)) is None:
+        return _is_product(equation), is_simple(equation)
+    if jaxpr not in _known_contents:
+        each = [*map(_contents, jaxpr.eqns)]
+        _known_contents[jaxpr] = any(x for x, _ in each), all(x for _, x in each)
+    return _known_contents[jaxpr]

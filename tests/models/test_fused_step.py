@@ -1,0 +1,114 @@
+"""On a GPU, one token's step is fused and a large batch keeps journals. Results stay right."""
+
+import jax
+import numpy as np
+import pytest
+
+import gatework as gw
+from gatework.generation import programs
+from gatework.layers import calls
+from tests import references
+from tests.conftest import ON_GPU, kernels_runnable, on_gpu
+from tests.ops.test_fusion import outside_kernels
+
+TINY = [name for name in gw.models.PRESETS if name.startswith("tiny-")]
+HEADS = {"linear_key_head_dim": 32, "linear_value_head_dim": 64}
+
+pytestmark = pytest.mark.exhaustive
+
+
+def two_steps(model, **options):
+    cache = model.init_cache(1, 16)
+    for token in 5, 7:
+        logits, cache = model.extend([[token]], cache, **options)
+    return logits
+
+
+def widened(preset, **options):
+    return gw.from_config(gw.models.PRESETS[preset] | {"hidden_size": 128}, **options)
+
+
+@pytest.mark.parametrize("preset", TINY if ON_GPU else ["tiny-qwen3.5-moe", "tiny-gemma4"])
+def test_a_fused_step_agrees_with_plain_jax(preset):
+    model = widened(preset, dtype="float32", quantize="q8_0")
+    with kernels_runnable():
+        found = two_steps(gw.replace(model, backend="gpu"))
+    references.assert_close(found, two_steps(gw.replace(model, backend="xla")), 1e-5)
+
+
+def test_a_policy_and_a_patch_act_on_a_fused_step():
+    policy = gw.Precision(sites={"layers.0.mixer": "bfloat16", "layers.1.ffn.down.input": "mxfp4"})
+    model = widened("tiny-llama", dtype="float32", quantize="q8_0", precision=policy)
+    patch, plain = (
+        {"layers.0.residual": lambda x: x * 0.5 + x.max()},
+        gw.replace(model, backend="xla"),
+    )
+    with kernels_runnable():
+        found = two_steps(gw.replace(model, backend="gpu"), patch=patch)
+    references.assert_close(found, two_steps(plain, patch=patch), 1e-5)
+    assert references.relative_error(found, two_steps(plain)) > 0.1
+
+
+def test_no_norm_of_the_stream_is_left_to_xla(monkeypatch):
+    monkeypatch.setattr("gatework.ops.backends.why_not_hopper", lambda: None)
+    model = jax.eval_shape(
+        lambda: widened("tiny-llama", dtype="bfloat16", backend="gpu", quantize="q8_0")
+    )
+    cache = jax.eval_shape(lambda model: model.init_cache(1, 16), model)
+
+    def step(model, cache):
+        return model.extend(np.int32([[5]]), cache, check=False)
+
+    counts = outside_kernels(step, model, cache)
+    assert (counts["row_product_kernel"], counts["rsqrt"], counts["logistic"]) == (9, 0, 0)
+    assert [call.backend for call in gw.explain(step, model, cache) if call.op == "linear"] == [
+        "gpu"
+    ] * 9
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("preset", "quantize"),
+    [
+        ("qwen3.5-9b", None),
+        ("qwen3.5-35b-a3b", "q8_0"),
+        ("gemma-4-26b-a4b", None),
+        ("lfm2-8b-a1b", "affine4"),
+    ],
+)
+def test_a_fused_preset_is_as_close_to_float32(monkeypatch, preset, quantize):
+    depth = {"num_hidden_layers": 2 if "gemma" in preset else 4, "vocab_size": 4096}
+    model = gw.from_config(gw.models.PRESETS[preset] | depth, dtype="bfloat16", quantize=quantize)
+
+    def first_steps(model):
+        cache = model.init_cache(1, 16)
+        return np.concatenate([model.extend([[token]], cache)[0][0] for token in range(33)])
+
+    exact, found = (
+        first_steps(gw.replace(model, dtype="float32", backend="xla")),
+        first_steps(model),
+    )
+    monkeypatch.setattr(calls, "fuses", lambda _: False)
+    jax.clear_caches()
+    # The median, since a near tie in a router can send any one token another way.
+    errors = [np.median(np.linalg.norm(x - exact, axis=1)) for x in (found, first_steps(model))]
+    jax.clear_caches()
+    assert 0 < errors[0] < 1.5 * errors[1]
+    # Unfused, a random mixture is about 7% off. Far more would make the comparison empty.
+    assert errors[1] < 0.1 * np.linalg.norm(exact[0])
+
+
+def test_journals_change_no_token_as_rows_come_and_go(monkeypatch):
+    model = gw.from_config(gw.models.PRESETS["tiny-qwen3.5"] | HEADS, dtype="float32")
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(256, size=length) for length in rng.integers(1, 30, 40)]
+    options = {"max_new_tokens": rng.integers(1, 25, 40), "eos": (), "batch_size": 16}
+    monkeypatch.setattr(programs, "on_a_gpu", lambda _: True)
+    assert programs.start(model, 16, 8, None, True).layers[0].journal
+    results = gw.generate(model, None, prompts, logprobs=0, **options)
+    tokens = np.zeros((40, 60), np.int32)
+    for row, prompt, result in zip(tokens, prompts, results, strict=True):
+        row[: len(prompt) + len(result.tokens)] = [*prompt, *result.tokens]
+    for row, prompt, result in zip(gw.log_probs(model, tokens), prompts, results, strict=True):
+        expected = np.asarray(row)[len(prompt) - 1 :][: len(result.tokens)]
+        np.testing.assert_allclose(result.logprobs, expected, atol=1e-4)
