@@ -12,9 +12,11 @@ from jaxtyping import Array, DTypeLike, Float, Int32
 from gatework import ops
 from gatework.formats import Quantized
 from gatework.formats.floats import wide
+from gatework.formats.rounding import round_rows
 from gatework.layers.mesh import Split, columns_of
 from gatework.layers.placement import placement
 from gatework.layers.weights import Blank, matrix, named_modules, parts_of, shape_of
+from gatework.ops.fp8_linear import fp8_linear
 from gatework.ops.linear import backend_for
 
 type Projection = Callable[[Array], Array]
@@ -51,9 +53,13 @@ class Matrix(nnx.Module):
 
     def _times(self, x: Array, weight: Any, dtype: DTypeLike) -> Array:
         split = self._split(placement.value.mesh, weight, x.shape[:-1])
-        backend = backend_for(placement.value.backend, weight)
+        backend, format = backend_for(placement.value.backend, weight), placement.value.input_format
+        if format is not None and split.axes["inputs"]:  # a scale may span the shards
+            x, format = round_rows(x, format), None
 
         def product(x: Array, weight: Any) -> Array:
+            if format is not None:
+                return fp8_linear(x, weight, format, out_dtype=dtype, backend=backend)
             if not split.axes["inputs"]:
                 return ops.linear(x, weight, out_dtype=dtype, backend=backend)
             partial = ops.linear(x, weight, out_dtype=wide(x.dtype), backend=backend)

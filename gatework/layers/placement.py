@@ -24,6 +24,7 @@ class Placement(NamedTuple):
     weight_format: FormatLike | None = None
     accumulator: tuple[FormatLike, int] | None = None
     seed: int | None = None
+    input_format: FormatLike | None = None  # an fp8 one, which the product itself rounds x to
 
     @property
     def rounds(self) -> bool:

@@ -11,11 +11,12 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int32, PRNGKeyArray, Shaped
 
 from gatework.formats import Precision
+from gatework.formats.fp8 import is_fp8
 from gatework.formats.policy import seed_of, weight_format
 from gatework.formats.rounding import key_of, round_rows
 from gatework.formats.stored import Stored, store
 from gatework.formats.vocabulary import FormatLike
-from gatework.layers.linear import Projection, require_matrix
+from gatework.layers.linear import Linear, Projection, require_matrix
 from gatework.layers.placement import Placement, placement
 from gatework.layers.sites import policy_in_layer, weight_path
 from gatework.ops.backends import Backend, invariant
@@ -96,8 +97,10 @@ class Run:
 
     def wants(self, name: str) -> bool:
         """Whether a site must be computed by itself, where a kernel would hide it."""
-        tapped = self.tap is not None and self.tap.wants(self.prefix + name)
-        return tapped or self.precision.format_at(name) is not None
+        return self._taps(name) or self.precision.format_at(name) is not None
+
+    def _taps(self, name: str) -> bool:
+        return self.tap is not None and self.tap.wants(self.prefix + name)
 
     def site[T](self, name: str, value: T, layout: Layout = "stream") -> T:
         """A named point where the policy may round a value and `capture` may see or patch it."""
@@ -156,9 +159,15 @@ class Run:
 
     def product(self, path: str, layer: Projection, x: Array) -> Array:
         """Calls the linear layer at `path`, or a stand-in for it."""
-        x = self.site(f"{path}.input", x)
-        if (here := self.at(path)).rounds:
+        site, here = f"{path}.input", self.at(path)
+        if here.rounds:
             require_matrix(path, layer)
+        # Where nothing else reads the rounded input, the product can take it as codes.
+        unread = type(layer) is Linear and not (layer.adapters or here.rounds or self._taps(site))
+        if unread and self.precision.seed is None and is_fp8(self.precision.format_at(site)):
+            here = here._replace(input_format=self.precision.format_at(site))
+        else:
+            x = self.site(site, x)
         with placement(here):
             return layer(x)
 
