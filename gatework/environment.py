@@ -109,4 +109,6 @@ def _cure(versions: dict[str, str]) -> str:
 
 def _kernels() -> dict[str, dict[str, str]]:
     calls = {name: explain(call, *jax.eval_shape(make)) for name, (call, make) in WORKLOADS.items()}
-    return {name: {"backend": own.backend, "reason": own.reason} for name, [own] in calls.items()}
+    return {
+        name: {"backend": own.backend, "reason": own.reason} for name, [own, *_] in calls.items()
+    }

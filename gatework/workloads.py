@@ -9,8 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from gatework import graphs, ops
+from gatework.formats.scaled import Scaled
 from gatework.formats.schemes import quantize_array, scheme
 from gatework.ops.attention import attention
+from gatework.ops.backends import Backend
+from gatework.ops.delta_journal import empty_journal, journaled_step
+from gatework.ops.fp8_linear import fp8_linear
+from gatework.ops.fusion import fused, fuses
+from gatework.ops.norm import rms_norm
 from gatework.ops.prepare_delta import prepare_delta
 
 
@@ -64,7 +70,31 @@ def _experts(tokens: int) -> tuple[Any, ...]:
     return _normal(0, tokens, 2048), ops.route(*_logits(tokens, 64), 8, backend="xla"), *weights
 
 
+def _journaled(*arrays: Array, backend: Backend = "auto") -> Any:
+    """The second step replays the first."""
+    state, places, outs = arrays[5], jnp.arange(len(arrays[5])), []
+    journal = empty_journal(state, 16, arrays[0].dtype)
+    assert journal is not None
+    for step in 0, 1:
+        out, state, journal = journaled_step(arrays[:5], state, journal, places + step, backend)
+        outs.append(out)
+    return outs, state
+
+
+def _attention_gradient(q: Array, k: Array, v: Array, _: None, backend: Backend = "auto") -> Any:
+    return jax.vjp(_with(_attend, offsets=None, backend=backend), q, k, v)[1](q)
+
+
+def _gated_product(x: Array, weight: Any, backend: Backend = "auto") -> Array:
+    def step() -> Array:
+        both = ops.linear(rms_norm(x, 1e-6).astype(x.dtype), weight, backend=backend)
+        return graphs.swiglu(*jnp.split(both, 2, axis=-1))
+
+    return fused(backend, step) if fuses(backend) else step()
+
+
 _with = functools.partial
+_in_fp8 = _with(fp8_linear, format=Scaled("float8_e4m3fn"), out_dtype="bfloat16", backend="auto")
 _attend = _with(attention, scale=128**-0.5)
 _mix = _with(ops.experts, activation=graphs.swiglu)
 WORKLOADS = {
@@ -72,14 +102,19 @@ WORKLOADS = {
     "sample": Workload(_with(_sample, top_k=50), _with(_logits, 64, 248320)),
     "sample, top-p alone": Workload(_sample, _with(_logits, 64, 248320)),
     "gated_delta": Workload(ops.gated_delta, _with(_delta, 1, 2048)),
+    "gated_delta, a batch": Workload(ops.gated_delta, _with(_delta, 4, 512)),
     "gated_delta_step": Workload(ops.gated_delta_step, _delta_step),
+    "gated_delta_step, with a journal": Workload(_journaled, _delta_step),
     "delta_inputs": Workload(_with(prepare_delta, keys=(16, 128)), _delta_inputs),
     "attention": Workload(_attend, _with(_attention, 2048, 2048)),
+    "attention, its gradient": Workload(_attention_gradient, _with(_attention, 2048, 2048)),
     "attention, one query": Workload(_attend, _with(_attention, 1, 8192)),
     "linear": Workload(ops.linear, _with(_linear, "q8_0", 16)),
     "linear, one row": Workload(ops.linear, _with(_linear, "q8_0", 1)),
     "linear, affine4": Workload(ops.linear, _with(_linear, "affine4", 16)),
     "linear, affine4, one row": Workload(ops.linear, _with(_linear, "affine4", 1)),
+    "linear, in a fused step": Workload(_gated_product, _with(_linear, "q8_0", 1)),
+    "linear, fp8 inputs": Workload(_in_fp8, _with(_linear, "fp8", 512)),
     "experts": Workload(_mix, _with(_experts, 64)),
     "experts, one token": Workload(_mix, _with(_experts, 1)),
 }

@@ -53,8 +53,10 @@ assert not jax._src.xla_bridge.backends_are_initialized()
 def test_a_card_gets_the_kernels_that_it_can_run(monkeypatch, kind, capability, says):
     card = types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
     monkeypatch.setattr(backends, "default_device", lambda: card)
-    monkeypatch.delitem(WORKLOADS, "attention")  # it would look for cuDNN
+    for name in "attention", "attention, its gradient":  # they would look for cuDNN
+        monkeypatch.delitem(WORKLOADS, name)
     info = gw.info()
+    assert info.kernels.pop("linear, fp8 inputs")["backend"] == ("gpu" if "H100" in kind else "xla")
     assert {own["backend"] for own in info.kernels.values()} == {"gpu" if says else "xla"}
     assert (says or f"{kind} is not") in repr(info)
 

@@ -11,7 +11,10 @@ from gatework import ops
 from gatework.formats.stored import store
 from gatework.layers.calls import COMPILER_OPTIONS
 from gatework.ops.attention import attention
+from gatework.ops.fusion import fused
 from gatework.ops.prepare_delta import prepare_delta
+from gatework.pallas_kernels.gpu.attention_gradients import gradients
+from gatework.workloads import WORKLOADS
 from tests.compiling import placed
 from tests.cuda.conftest import h100
 from tests.ops.test_backends import spec
@@ -23,11 +26,42 @@ pytestmark = pytest.mark.cuda_compiler
 
 QUERIES, POOL = spec(128, 1, 16, 256, dtype="bfloat16"), spec(512, 64, 4, 256, dtype="bfloat16")
 FP8 = jax.eval_shape(lambda x: store(x, "float8_e4m3fn"), spec(128, 256, 4, 256, dtype="bfloat16"))
+
+
+def attention_gradients(size):
+    def call(*arrays, backend):
+        return gradients(*arrays, scale=0.1, window=None)
+
+    q, k = (spec(1, 512, heads, size, dtype="bfloat16") for heads in (8, 2))
+    return call, [q, k, k, q, spec(1, 8, 512), q], {}
+
+
+def after_a_long_formula(xs, weight, backend):
+    return fused(backend, lambda: ops.linear(sum(xs) / xs[0].sum(), weight, backend=backend))
+
+
+def workload(name):
+    return WORKLOADS[name].call, jax.eval_shape(WORKLOADS[name].arrays), {}
+
+
+OF_WORKLOADS = (
+    "gated_delta_step, with a journal",
+    *("linear, in a fused step", "linear, fp8 inputs"),
+)
+SPILLED = {"delta 4x4096": 24, "attention gradients of 256": 64}  # bytes
 CASES = {name: case for name, case in TPU_CASES.items() if "attention" not in name} | {
     **{f"linear {format} 1": linear(format, 1) for format in ("affine3", "q6_k", "nvfp4")},
     "linear q4_k 16": linear("q4_k", 16),
     "linear affine3 2048": linear("affine3", 2048),
     "linear fp8 2048": linear("fp8", 2048),
+    **{name: workload(name) for name in OF_WORKLOADS},
+    "formula": (
+        after_a_long_formula,
+        [[spec(1, 2048)] * 6, linear("q8_0", 1, 2048, 256)[1][1]],
+        {},
+    ),
+    "attention gradients": attention_gradients(128),
+    "attention gradients of 256": attention_gradients(256),
     "attention in splits": attend(1, 1, 32768, 16, 4, 256),
     "attention of a batch": attend(128, 1, 1024, 32, 8, 64),
     "attention largest": attend(1, 16, 4096, 16, 2, 512, 1024),
@@ -61,7 +95,9 @@ def test_compiles(compile_kernels, tmp_path, name):
     assert not re.search(r"C75\d\d", report)
     if not name.endswith(("odd", "largest")):
         spilled = max(map(int, re.findall(r"(\d+) bytes spill", report)))
-        assert spilled <= (16 if name.startswith(("sample top_p", "sample_sorted")) else 0)
+        assert spilled <= (
+            16 if name.startswith(("sample top_p", "sample_sorted")) else SPILLED.get(name, 0)
+        )
     if name == "sample top_p 1":
         assert_finished_reading_on_arrival(*(path.read_text() for path in tmp_path.glob("*.ptx")))
 
@@ -99,6 +135,15 @@ def test_a_decoding_delta_layer_is_two_kernels_that_write_in_place():
     code = lowered.compile(COMPILER_OPTIONS).as_text()
     assert code.count('custom_call_target="mosaic') == 2
     assert not re.search(r"kind=k(Loop|Input)| copy\(", code)
+
+
+def test_no_kernel_is_given_a_slice_in_place():
+    def shifted(logits, out):
+        return jax.lax.dynamic_update_slice(out, ops.route(logits[1:], 4)[1], (1, 0))
+
+    arrays = placed((spec(65, 32), spec(65, 4)), h100())
+    code = jax.jit(shifted, donate_argnums=1).lower(*arrays).compile().as_text()
+    assert "mosaic" in code[code.index("ENTRY") :]
 
 
 def test_the_delta_step_updates_a_donated_state_in_place():

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.cuda_compiler
 FURTHER = (
     *("attention largest", "attention in fp8", "delta largest", "linear largest"),
     *("linear q4_k 16", "linear affine3 2048", "experts bfloat16 65536", "sample largest"),
+    *("attention gradients", "formula", "linear nvfp4 1"),
 )
 MOST_SPILLED = 160  # bytes
 HOPPER_ALONE = r"wgmma|cp\.async\.bulk|setmaxnreg|barrier\.cluster|mapa"
@@ -28,9 +29,10 @@ HOPPER_ALONE = r"wgmma|cp\.async\.bulk|setmaxnreg|barrier\.cluster|mapa"
 def compile_for(capability):
     lower_as(capability)
     # A prefill's attention is cuDNN's.
-    calls = [
-        (w.call, jax.eval_shape(w.arrays), {}) for n, w in WORKLOADS.items() if n != "attention"
-    ]
+    own = (
+        w for name, w in WORKLOADS.items() if name not in ("attention", "attention, its gradient")
+    )
+    calls = [(w.call, jax.eval_shape(w.arrays), {}) for w in own]
     calls += [*map(CASES.get, FURTHER), delta_gradient(1, 128, 2, 4, 64, 64)]
     for op, arrays, options in calls:
         call = jax.jit(functools.partial(op, backend="gpu", **options))
