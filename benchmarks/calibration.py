@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 import gatework as gw
+from benchmarks import wall
 from benchmarks.precision import GRANITE, SMOLLM2, tokens_of
 from gatework import precision
 from gatework.precision.distances import kl_divergence
@@ -21,15 +22,15 @@ from gatework.quantizing.hessians import Hessians
 from gatework.quantizing.rows import rows_of
 from gatework.transforms.filling import Filling
 
-HELD_OUT_TOKENS = 2048
+HELD_OUT_TOKENS, ROW = 2048, 512
 
 
 @contextlib.contextmanager
 def timed(step):
-    wall, cpu = time.perf_counter(), time.process_time()
+    start, cpu = time.perf_counter(), time.process_time()
     yield
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    print(f"{step}: {wall:.0f} s, {cpu:.0f} CPU seconds", flush=True)
+    seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
+    print(f"{step}: {seconds:.0f} s, {cpu:.0f} CPU seconds", flush=True)
 
 
 def judge_for(model, tokenizer):
@@ -105,13 +106,24 @@ def plan(tokens):
     judge("its plan, GPTQ", gw.quantize(model, chosen, calibration=rows))
 
 
+def large(tokens):
+    """For a GPU. The weights and the tokens are random, so the KL is only a check."""
+    model = jax.block_until_ready(gw.from_config("qwen3.5-9b", dtype="bfloat16"))
+    held_out, *rows = wall.prompts(model.vocabulary, ROW, tokens // ROW + 1)
+    with timed(f"GPTQ on {tokens} tokens, with compiling, on {jax.devices()[0].device_kind}"):
+        small = jax.block_until_ready(gw.quantize(model, "affine4", calibration=rows))
+    wanted = model(held_out[None])
+    for name, each in ("GPTQ", small), ("nearest", gw.quantize(model, "affine4")):
+        print(f"affine4, {name}: KL {kl_divergence(wanted, each(held_out[None])).mean():.4f}")
+
+
 if __name__ == "__main__":
-    usual_tokens = {"smollm2": 16384, "mlx": 16384, "granite": 2048, "plan": 2048}
+    usual_tokens = {"smollm2": 16384, "mlx": 16384, "granite": 2048, "plan": 2048, "large": 65536}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=usual_tokens)
     parser.add_argument("--tokens", type=int, help="of calibration")
     parser.add_argument("--python", default="python", help="one that has mlx-lm")
     options = parser.parse_args()
     peer = functools.partial(mlx, python=options.python)
-    measure = {"smollm2": smollm2, "mlx": peer, "granite": granite, "plan": plan}[options.what]
-    measure(options.tokens or usual_tokens[options.what])
+    measures = {"smollm2": smollm2, "mlx": peer, "granite": granite, "plan": plan, "large": large}
+    measures[options.what](options.tokens or usual_tokens[options.what])

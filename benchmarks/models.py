@@ -18,7 +18,7 @@ from gatework.formats.sizes import bytes_of
 from gatework.generation.bursts import active_bytes
 from gatework.generation.sizing import capacity_for
 
-PARTS = "first", "decode", "prefill", "batch", "long", "agreement"
+PARTS = "first", "decode", "prefill", "batch", "long", "draft", "agreement"
 LONG_CONTEXT = 32768
 
 
@@ -38,18 +38,32 @@ def memory(model, batch, length):
     return f"{held}, peak so far {peak / 1e9:.2f} GB ({peak / (bytes_of(model) + cache):.3f}x)"
 
 
+def checking_seconds(model, prompts):
+    """Of a step with a draft. Random weights accept none, so each step gives one token."""
+
+    def generate(prompts, count):
+        options = {"max_new_tokens": count, "eos": (), "seed": 0, "draft": "lookup"}
+        [result] = gw.generate(model, None, prompts, **options, **wall.SAMPLING)
+        assert not result.accepted_share
+        return [result.tokens]
+
+    return wall.step_seconds(generate, prompts)
+
+
 def add_model_arguments(parser):
     parser.add_argument("model", help="a preset, a Hub id or a folder")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--quantize", help="a format, such as q8_0 or affine4")
     parser.add_argument("--layers", type=int, help="keeps only a preset's first layers")
     parser.add_argument("--kv-cache", help="a format for keys and values, such as float8_e4m3fn")
+    parser.add_argument("--fp8-inputs", action="store_true", help="with a scale for each token")
     parser.add_argument("--invariant", action="store_true", help="Precision(invariant=True)")
 
 
 def build(arguments):
     jax.config.update("jax_enable_compilation_cache", "JAX_COMPILATION_CACHE_DIR" in os.environ)
-    policy = gw.Precision(kv_cache=arguments.kv_cache, invariant=arguments.invariant)
+    sites = {"layers.*.input": gw.formats.Scaled("float8_e4m3fn")} if arguments.fp8_inputs else {}
+    policy = gw.Precision(kv_cache=arguments.kv_cache, invariant=arguments.invariant, sites=sites)
     options = {"dtype": arguments.dtype, "quantize": arguments.quantize}
     options |= {"precision": policy} if policy != gw.Precision() else {}
     if arguments.model in gw.models.PRESETS:
@@ -64,7 +78,9 @@ def build(arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_arguments(parser)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=set(PARTS) - {"batch", "long"})
+    parser.add_argument(
+        "--parts", nargs="+", choices=PARTS, default=set(PARTS) - {"batch", "long", "draft"}
+    )
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--prompt-tokens", type=int, default=8192)
     arguments = parser.parse_args()
@@ -88,6 +104,9 @@ def main():
             seconds = wall.step_seconds(at_once, wall.prompts(model.vocabulary, length, batch))
             held = memory(model, batch, length + wall.STEPS + 2)
             print(f"decode at batch {batch}, after {length}: {1000 * seconds:.2f} ms; {held}")
+    if "draft" in arguments.parts:
+        checking, plain = checking_seconds(model, short), wall.step_seconds(generate, short)
+        print(f"checking 4 drafted tokens: {1000 * checking:.2f} ms, {checking / plain:.3f} steps")
     if "agreement" in arguments.parts:
         agreement.report(model)
     if "decode" in arguments.parts:  # last, because the profiler may slow what follows it
