@@ -75,7 +75,8 @@ def test_a_model_runs_through_the_kernels():
 
 @pytest.mark.exhaustive
 def test_a_step_through_the_inputs_kernel_matches_the_forward_pass():
-    model = drawn(tiny("qwen3.5", linear_key_head_dim=32, linear_value_head_dim=32))
+    heads = {"linear_num_key_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    model = drawn(tiny("qwen3.5", **heads))
     tokens, named = np.arange(12).reshape(2, 6), gw.replace(model, backend="gpu")
     _, cache = model.extend(tokens[:, :4], model.init_cache(2, 8))
     assert ("delta_inputs", "gpu") in [
