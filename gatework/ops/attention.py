@@ -257,7 +257,8 @@ def _cudnn(
     settings: _Settings, q: Array, k: Rows, v: Rows, offsets: Array | None, pages: Array | None
 ) -> Array:
     whole = offsets is None and q.shape[1] == k.shape[1] and not isinstance(k, Stored)
-    if whole and kernels("gpu", "attention_gradients").has_room(q.shape[-1]):
+    # Other cards cannot move registers between warpgroups, and the kernel would spill.
+    if whole and not HOPPER.why_absent():
         return _differentiable(settings, q, k, v)
     return _cudnn_forward(settings, q, k, v, offsets, pages)
 

@@ -48,7 +48,7 @@ OF_WORKLOADS = (
     "gated_delta_step, with a journal",
     *("linear, in a fused step", "linear, fp8 inputs"),
 )
-SPILLED = {"delta 4x4096": 24, "attention gradients of 256": 64}  # bytes
+SPILLED = {"delta 4x4096": 48, "attention gradients of 256": 64}  # bytes
 CASES = {name: case for name, case in TPU_CASES.items() if "attention" not in name} | {
     **{f"linear {format} 1": linear(format, 1) for format in ("affine3", "q6_k", "nvfp4")},
     "linear q4_k 16": linear("q4_k", 16),

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.cuda_compiler
 FURTHER = (
     *("attention largest", "attention in fp8", "delta largest", "linear largest"),
     *("linear q4_k 16", "linear affine3 2048", "experts bfloat16 65536", "sample largest"),
-    *("attention gradients", "formula", "linear nvfp4 1"),
+    *("formula", "linear nvfp4 1"),
 )
 MOST_SPILLED = 160  # bytes
 HOPPER_ALONE = r"wgmma|cp\.async\.bulk|setmaxnreg|barrier\.cluster|mapa"

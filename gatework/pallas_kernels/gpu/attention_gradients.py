@@ -14,9 +14,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from gatework.pallas_kernels.arrays import pad_last, round_up
+from gatework.pallas_kernels.arrays import pad_last
 from gatework.pallas_kernels.gpu import copies
-from gatework.pallas_kernels.gpu.hardware import interpreting, kernel, move_registers, shared_bytes
+from gatework.pallas_kernels.gpu.hardware import interpreting, kernel, move_registers
 from gatework.pallas_kernels.gpu.registers import (
     Ref,
     along,
@@ -41,10 +41,6 @@ class _Side(NamedTuple):
 
     scored: Ref
     mixed: Ref
-
-
-def has_room(size: int) -> bool:
-    return 2 * (1 + _STAGES) * _TOKENS * round_up(size, _TOKENS) * 2 <= shared_bytes()
 
 
 @launcher(by_row=6)
