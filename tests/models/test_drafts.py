@@ -10,6 +10,7 @@ from gatework.generation import tokens as engine
 from gatework.generation.drafts import looked_up
 from gatework.ops import backends
 from tests.checkpoints import assert_logits, model_of
+from tests.conftest import on_gpu
 from tests.models.conftest import drawn, tiny
 from tests.models.test_scheduler import (
     assert_follows_the_forward_pass,
@@ -53,6 +54,18 @@ def test_every_kind_of_cache_goes_back_in_a_model_and_its_draft(name):
     assert_some_were_rejected(results)
     results = gw.generate(model, None, prompts, draft=model, **options)
     assert {result.accepted_share for result in results} == {1.0, None}
+
+
+@on_gpu
+@pytest.mark.parametrize("lengths", [(9,), (9, 30, 2)])
+def test_a_draft_goes_back_in_heads_that_the_kernels_take(lengths):
+    heads = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+    sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    model = gw.from_config(gw.models.PRESETS["tiny-qwen3.5"] | heads | sizes, dtype="float32")
+    prompts, options = uneven(60, lengths), {"max_new_tokens": 50, "eos": (), "logprobs": 0}
+    results = gw.generate(model, None, prompts, draft=blurred(model, 0.03), **options)
+    assert_follows_the_forward_pass(model, prompts, results)
+    assert_some_were_rejected(results)
 
 
 @pytest.mark.parametrize(

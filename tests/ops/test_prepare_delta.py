@@ -8,7 +8,7 @@ import pytest
 from gatework.ops.explain import explain
 from gatework.ops.prepare_delta import prepare_delta
 from tests import references
-from tests.conftest import further, in_all_versions, kernels_runnable
+from tests.conftest import further, in_all_versions, kernels_runnable, on_gpu
 from tests.references import convolved_token, delta_layer_inputs, f64
 
 
@@ -63,6 +63,19 @@ def test_the_kernel_takes_a_padded_sequence(length):
             np.testing.assert_allclose(f64(actual)[real, t], expected[real, 0], 1e-5, 2e-6)
         history = np.where(real[:, None, None], moved, history)
     np.testing.assert_array_equal(after, history)
+
+
+@on_gpu
+def test_a_history_that_is_a_slice_is_read_and_its_whole_is_kept():
+    projected, history, *rest = delta_layer_inputs(0, 1, 4, 8, 32)
+    longer = np.pad(history, ((0, 0), (4, 0), (0, 0)))
+    whole = jnp.asarray(longer)
+    results = jax.jit(lambda whole: flat("gpu", (4, 32), projected, whole[:, 4:], *rest))(whole)
+    for actual, expected in zip(
+        results, convolved_token(projected, history, *rest, 4), strict=True
+    ):
+        np.testing.assert_allclose(actual, expected, 1e-5, 2e-6)
+    np.testing.assert_array_equal(whole, longer)
 
 
 def test_slow_and_fast_heads_keep_their_decay_and_a_zero_head_stays_zero(backend):

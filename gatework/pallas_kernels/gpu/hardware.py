@@ -62,6 +62,14 @@ def kernel(body: Callable[..., None], **settings: Any) -> Callable[..., Any]:
     return lambda *arrays: apart(plgpu.kernel(body, **settings)(*apart(arrays)))
 
 
+def in_place(x: Array) -> Ref:
+    """For a kernel to update: in x's own memory, if the caller has no more use for that.
+
+    XLA would hand over a slice in place: the kernel would write there, and not in its result.
+    """
+    return jax.new_ref(jax.lax.optimization_barrier(x))
+
+
 def move_registers(count: int, action: Literal["increase", "decrease"]) -> None:
     """Between warpgroups. Without a Hopper, each keeps an equal share."""
     if is_hopper():

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from gatework.pallas_kernels.gpu.hardware import fused, kernel, load_as
+from gatework.pallas_kernels.gpu.hardware import fused, in_place, kernel, load_as
 from gatework.pallas_kernels.gpu.registers import (
     WARPS,
     Ref,
@@ -38,7 +38,7 @@ def few_tokens(
     """Gives q, k, v, g, beta and the history. A warp holds one head, and heads come in fours."""
     (batch, length, columns), (heads, size, width), count = projected.shape, taps.shape, len(a_log)
     shape, layout, first_value = (WARPS, size), row_per_warp(), heads - count
-    history_ref = jax.new_ref(history)  # shifted in place, if the caller has no more use for it
+    history_ref = in_place(history)
 
     def delta_inputs_kernel(projected_ref: Ref, taps_ref: Ref, *refs: Ref) -> None:
         table_refs, out_refs, (g_ref, beta_ref) = refs[:2], refs[2:5], refs[5:]

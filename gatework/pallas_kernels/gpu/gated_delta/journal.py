@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int32
 
 from gatework.pallas_kernels.gpu.gated_delta import one_token
 from gatework.pallas_kernels.gpu.gated_delta.one_token import Token, along_keys, key_head
-from gatework.pallas_kernels.gpu.hardware import kernel, synchronize
+from gatework.pallas_kernels.gpu.hardware import in_place, kernel, synchronize
 from gatework.pallas_kernels.gpu.registers import LANES, Ref, in_every_warp, load, options, store
 from gatework.pallas_kernels.launch import launcher
 
@@ -33,7 +33,7 @@ def step(
 ) -> tuple[Float[Array, "B Hv V"], Float[Array, "B Hv K V"], Any]:
     """`token` is q, k, v, g and beta. K is a multiple of 32, and V of 64."""
     (batch, heads, key_size, value_size), (key_heads, slots) = state.shape, journal.keys.shape[1:3]
-    state_ref, journal_refs = jax.tree.map(jax.new_ref, (state, journal))  # updated in place
+    state_ref, journal_refs = jax.tree.map(in_place, (state, journal))
     layout, columns = one_token.state_layout(vector=4), math.gcd(value_size, _MOST_COLUMNS)
 
     def journaled_delta_kernel(

@@ -24,7 +24,7 @@ from gatework.pallas_kernels.gpu.gated_delta.one_token import (
     recalled,
     state_layout,
 )
-from gatework.pallas_kernels.gpu.hardware import kernel, shared_bytes
+from gatework.pallas_kernels.gpu.hardware import in_place, kernel, shared_bytes
 from gatework.pallas_kernels.gpu.registers import Ref, load, options, store
 from gatework.pallas_kernels.launch import launcher
 
@@ -54,7 +54,7 @@ def recurrent(
     columns = 128 if vector == 4 and value_size % 128 == 0 else 16 * vector
     q, k, v = pad_last(q, KEY_LANES), pad_last(k, KEY_LANES), pad_last(v, columns)
     state = pad_last(state, KEY_LANES, columns)
-    state_ref = jax.new_ref(state)  # updated in place, if the caller has no more use for it
+    state_ref = in_place(state)
     shape = (state.shape[2], columns)
     layout = state_layout(vector)
 
