@@ -37,14 +37,17 @@ _LARGE_BATCH = 16  # rows
 # Threads take turns, a call at a time. XLA's CUDA graphs have failed when two launched at once,
 # and the devices of a mesh must all get their programs in one order.
 LAUNCHING = threading.RLock()
-DECODE_SETTINGS = {
+DECODE_SETTINGS: dict[str, Any] = {
     "donate_argnums": (1, 2, 6, 7),
     "static_argnums": 4,
     "keep_unused": True,  # the old scores are never read, and are kept only to be written over
-    # Kernels that do not depend on each other, such as a mixture's two branches, run side by side.
-    # Fewer buffers can then be shared, which a prefill could not afford.
-    "compiler_options": COMPILER_OPTIONS | {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"},
+    # cuBLAS takes a few rows as they are, and padding them to 8 is a kernel for every product.
+    "compiler_options": COMPILER_OPTIONS | {"xla_disable_hlo_passes": "cublas-pad-for-gemms"},
 }
+# Kernels that do not depend on each other, such as a mixture's two branches, run side by side.
+# Fewer buffers can then be shared, which a prefill could not afford. And the host takes longer to
+# start each branch, of which a step with a draft has too many.
+_SIDE_BY_SIDE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
 
 class RowArrays(NamedTuple):
@@ -94,10 +97,11 @@ def program_of(structure: Any, step: Callable[..., Any], **settings: Any) -> Any
 @functools.lru_cache(maxsize=16)
 def programs_for(structure: Any) -> Programs:
     jit = functools.partial(program_of, structure)
+    options = DECODE_SETTINGS["compiler_options"] | _SIDE_BY_SIDE
     return Programs(
         jit(start, static_argnums=(1, 2, 3, 4)),
         jit(prefill, donate_argnums=1, static_argnums=5),
-        jit(decode, **DECODE_SETTINGS),
+        jit(decode, **DECODE_SETTINGS | {"compiler_options": options}),
         jit(move, donate_argnums=(1, 5)),
         jit(copy_row, static_argnums=3),
     )

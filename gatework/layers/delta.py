@@ -29,6 +29,8 @@ from gatework.ops.convolution import History
 from gatework.ops.delta_journal import Journal, empty_journal, journaled_step
 from gatework.ops.prepare_delta import Inputs, from_convolved, prepare_delta
 
+type Pending = tuple[Array, ...]  # `Inputs` without the queries, whose outputs were given
+
 _TOKENS, _STATE, _ROWS = "batch - heads", "batch heads", "batch"
 _FEW_TOKENS = 16  # that a GPU takes sooner one by one than as a padded chunk
 _INPUTS = tuple(f"mixer.{name}" for name in ("queries", "keys", "values", "decay", "beta"))
@@ -44,7 +46,7 @@ class DeltaCache(ByRow):
 
     conv: ConvCache
     state: Float[Array, "B Hv K V"]
-    pending: Inputs | None = None
+    pending: Pending | None = None
     key_heads: int = dataclasses.field(default=1, metadata={"static": True})
     journal: Journal | None = None
 
@@ -65,9 +67,10 @@ class DeltaCache(ByRow):
     def with_spare(self, tokens: int) -> "DeltaCache":
         batch, heads, key_size, value_size = self.state.shape
         dtype = self.conv.inputs.dtype
-        keys = jnp.zeros((batch, tokens, self.key_heads, key_size), dtype)
-        gates = jnp.zeros((batch, tokens, heads), wide(dtype))
-        pending = Inputs(keys, keys, jnp.zeros((*gates.shape, value_size), dtype), gates, gates)
+        # With one more, a step's tokens replace all that wait, and none has to be moved.
+        keys = jnp.zeros((batch, tokens + 1, self.key_heads, key_size), dtype)
+        gates = jnp.zeros((batch, tokens + 1, heads), wide(dtype))
+        pending = keys, jnp.zeros((*gates.shape, value_size), dtype), gates, gates
         return dataclasses.replace(self, conv=self.conv.with_spare(tokens), pending=pending)
 
     def rewind(self, tokens: Int32[Array, " B"]) -> "DeltaCache":
@@ -137,7 +140,8 @@ class GatedDelta(nnx.Module):
         state = _stored(state, before, run).astype(cache.state.dtype)
         out = run.site("mixer.heads", out, "spread")
         gate = packed[..., self.parts[0] : sum(self.parts[:2])]
-        out = graphs.precise_swiglu(gate, self.norm(run.pack(out)).reshape(gate.shape))
+        out = self.norm(run.pack(out))
+        out = graphs.precise_swiglu(gate.reshape(out.shape), out).reshape(gate.shape)
         conv = cache.conv.after(projected[..., : self.parts[0]], history, run)
         out = run.project("mixer.out", self.out, out)
         return out, DeltaCache(conv, state, pending, cache.key_heads, journal)
@@ -173,14 +177,22 @@ def _lagging(
     rule: Callable[[Inputs, Array], tuple[Array, Array]],
     inputs: Inputs,
     state: Array,
-    pending: Inputs,
+    pending: Pending,
     run: Run,
-) -> tuple[Array, Array, Inputs]:
+) -> tuple[Array, Array, Pending]:
     """The outputs, and the state and pending tokens after them. As many tokens leave as come."""
-    both = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), pending, inputs)
+    earlier = Inputs(pending[0], *pending)  # any query will do
+    both = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), earlier, inputs)
     leaving = jax.tree.map(lambda x: x[:, : run.length], both).without_padding(run.counts)
-    pending = jax.tree.map(lambda old, new: shifted_in(old, new, run.counts), pending, inputs)
-    return rule(both, state)[0][:, -run.length :], rule(leaving, state)[1], pending
+    staying = jax.tree.map(lambda old, new: shifted_in(old, new, run.counts), earlier, inputs)
+    out, state = rule(leaving, state)
+    outs = jnp.concatenate([out, rule(staying, state)[0]], axis=1)
+    if run.counts is None:
+        return outs[:, -run.length :], state, staying[1:]
+    places, counts = jnp.arange(outs.shape[1])[-run.length :], run.counts[:, None]
+    places = jnp.where(places < counts, places, places - counts + run.length)
+    out = jnp.take_along_axis(outs, places[..., None, None], axis=1, mode="clip")
+    return out, state, staying[1:]
 
 
 def _delta_rule(backend: Backend, inputs: Inputs, state: Array) -> tuple[Array, Array]:

@@ -204,7 +204,7 @@ def _fold_marks(*arrays: Any, by_token: bool = False) -> tuple[Array, ...]:
     return q, k, v, g, beta, state
 
 
-def _sequence(fastest: Form, by_token: Form) -> Form:
+def _sequence(fastest: Form, by_token: Form, is_kernel: bool = False) -> Form:
     """Where bits must not vary, it goes token by token. Its gradient still goes in chunks."""
 
     def in_chunks(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
@@ -213,7 +213,7 @@ def _sequence(fastest: Form, by_token: Form) -> Form:
     in_order = with_gradient_of(in_chunks)(by_token)
 
     def run(settings: _Settings, *arrays: Any) -> tuple[Array, ...]:
-        if invariant.value and not settings.trace:
+        if (invariant.value or (is_kernel and settings.chunk_size == 1)) and not settings.trace:
             return in_order(settings, *_fold_marks(*arrays, by_token=True))
         return fastest(settings, *_fold_marks(*arrays))
 
@@ -265,7 +265,7 @@ def _forward_gpu(settings: _Settings, *arrays: Array) -> tuple[Array, ...]:
 
 
 _sequence_xla = _sequence(_forward_xla, _by_token_xla)
-_sequence_gpu = _sequence(_fastest_gpu, _by_token_gpu)
+_sequence_gpu = _sequence(_fastest_gpu, _by_token_gpu, is_kernel=True)
 
 
 @with_gradient_of(_sequence_xla)

@@ -64,14 +64,14 @@ def step(
             g = decays[0]
             for index, other in enumerate(decays[1:], 1):
                 g = jnp.where(slot == index, other, g)
-            key = along_keys(buffers[0].at[slot], state, layout)
+            key = along_keys(load(buffers[0].at[slot], layout.reduce(1)), state, layout)
             new_value = load(buffers[1].at[slot], layout.reduce(0))
             return one_token.written(one_token.decayed(state, g), key, new_value, layout)
 
         state = lax.fori_loop(0, count, replayed, state)
-        query = along_keys(now.q, state, layout)
-        state, new_value = one_token.advanced(state, now, layout)
-        out = one_token.recalled(state, query, layout) * scale
+        token = now.loaded(layout)
+        state, new_value = one_token.advanced(state, token, layout)
+        out = one_token.recalled(state, along_keys(token.q, state, layout), layout) * scale
         store(out_ref.at[row, head, part], out.astype(out_ref.dtype))
         pl.when(count == slots - 1)(lambda: store(state_ref.at[row, head, :, part], state))
 

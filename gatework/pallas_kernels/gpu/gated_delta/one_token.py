@@ -8,7 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from gatework.pallas_kernels.gpu.hardware import fused
-from gatework.pallas_kernels.gpu.registers import Layout, Ref, along, load, zeros
+from gatework.pallas_kernels.gpu.registers import Layout, along, load, zeros
 
 KEY_LANES = 8  # lanes of a warp that share the key axis
 
@@ -25,6 +25,11 @@ class Token(NamedTuple):
     v: Any
     g: Any
     beta: Any
+
+    def loaded(self, layout: Layout) -> "Token":
+        """Of one token, whose gates are values already."""
+        q, k = (load(ref, layout.reduce(1)) for ref in (self.q, self.k))
+        return self._replace(q=q, k=k, v=load(self.v, layout.reduce(0)))
 
 
 def key_head(value_head: Array, key_heads: int, value_heads: int, tiled: bool) -> Array:
@@ -43,8 +48,8 @@ def state_layout(vector: int) -> Layout:
     )
 
 
-def along_keys(ref: Ref, state: State, layout: Layout) -> State:
-    return along(0, load(ref, layout.reduce(1)).astype(jnp.float32), state.shape, layout)
+def along_keys(vector: Float[Array, " K"], state: State, layout: Layout) -> State:
+    return along(0, vector.astype(jnp.float32), state.shape, layout)
 
 
 def decayed(state: State, g: Float[Array, ""]) -> State:
@@ -69,8 +74,7 @@ def recalled(state: State, keys: State, layout: Layout) -> Float[Array, " column
 
 
 def advanced(state: State, token: Token, layout: Layout) -> tuple[State, Float[Array, " columns"]]:
-    """Also gives the new value that the token wrote."""
-    key, value = along_keys(token.k, state, layout), load(token.v, layout.reduce(0))
-    state = decayed(state, token.g)
-    new_value = (value.astype(jnp.float32) - recalled(state, key, layout)) * token.beta
+    """For a `loaded` token. Also gives the new value that it wrote."""
+    key, state = along_keys(token.k, state, layout), decayed(state, token.g)
+    new_value = (token.v.astype(jnp.float32) - recalled(state, key, layout)) * token.beta
     return written(state, key, new_value, layout), new_value

@@ -83,7 +83,15 @@ def recurrent(
         source = key_head(head, key_heads, heads, tiled)
         key_rows = [row if ref.shape[0] > 1 else 0 for ref in inputs[:2]]
 
-        def directly(t: Any, state: Array) -> Array:
+        def token_at(t: Any) -> Token:
+            q, k = (ref.at[own, t, source] for ref, own in zip(inputs, key_rows, strict=False))
+            gates = inputs.g[row, t, head], inputs.beta[row, t, head]
+            return Token(q, k, inputs.v.at[row, t, head, part], *gates).loaded(layout)
+
+        def directly(t: Any, carry: tuple[Array, Token]) -> tuple[Array, Token]:
+            """The next token is on its way meanwhile."""
+            state, token = carry
+            following = token if length == 1 else token_at(jnp.minimum(t + 1, length - 1))
             if trace_every:
                 interval = jnp.int32(trace_every)
 
@@ -92,10 +100,7 @@ def recurrent(
                     chunk = lax.div(jnp.int32(t), interval)
                     store(trace_refs[0].at[row, chunk, head, :, part], state)
 
-            q, k = (ref.at[own, t, source] for ref, own in zip(inputs, key_rows, strict=False))
-            gates = inputs.g[row, t, head], inputs.beta[row, t, head]
-            token = Token(q, k, inputs.v.at[row, t, head, part], *gates)
-            return step(token, state, out_ref.at[row, t, head, part])
+            return step(token, state, out_ref.at[row, t, head, part]), following
 
         def fetch(turn: Array) -> None:
             ring, loaded, consumed = refs[len(out_type) :]
@@ -116,7 +121,7 @@ def recurrent(
                     q, k, v = (buffer.at[stage, t] for buffer in ring[:3])
                     token = Token(q, k, v, ring.g[stage, 0, t], ring.beta[stage, 0, t])
                     out = out_ref.at[row, turn * _STAGE_TOKENS + t, head, part]
-                    state = step(token, state, out)
+                    state = step(token.loaded(layout), state, out)
                 return state
 
             plgpu.barrier_wait(loaded.at[stage])
@@ -129,10 +134,10 @@ def recurrent(
             state = load(state_ref.at[row, head, :, part], layout)
             if staged:
                 state = lax.fori_loop(0, turns, from_ring, state)
+            elif length == 1:
+                state = directly(0, (state, token_at(0)))[0]
             else:
-                state = (
-                    directly(0, state) if length == 1 else lax.fori_loop(0, length, directly, state)
-                )
+                state = lax.fori_loop(0, length, directly, (state, token_at(0)))[0]
             store(state_ref.at[row, head, :, part], state)
 
         if not staged:
