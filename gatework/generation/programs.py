@@ -118,6 +118,7 @@ class Bound:
         self.model, self.weights = model, weights
         self._start, self._prefill, self._decode = programs[:3]
         self.move, self.copy_row = (functools.partial(program, weights) for program in programs[3:])
+        self._lower_decode: Callable[[], Any] | None = None
         self._ahead: Future | None = None
         self._place: Any = Split(model.mesh).sharding("")
         if self._place is None and getattr(weights[0], "committed", False):
@@ -137,7 +138,7 @@ class Bound:
         return known[key]
 
     def decode_ahead(self, sizes: tuple[int, int, int | None], *arguments: Any) -> None:
-        """Compiles a new step in another thread, beside the prefill. `sizes` are `start`'s."""
+        """Has a new step compiled beside the first prefill. `sizes` are `start`'s."""
         leaves, structure = jax.tree.flatten((self.weights, arguments))
         types = tuple(x if isinstance(x, int) else jax.typeof(x) for x in leaves)
         known, key = _COMPILED_AHEAD.setdefault(self._decode, set()), (sizes, structure, types)
@@ -146,15 +147,18 @@ class Bound:
         known.add(key)
         shapes = self._start.eval_shape(self.weights, *sizes, True)
         cache = jax.tree.map(lambda x: x.update(sharding=self._place), shapes)
-        pool = ThreadPoolExecutor(1)
-        self._ahead = pool.submit(self._decode.lower(self.weights, cache, *arguments).compile)
-        pool.shutdown(wait=False)
+        self._lower_decode = functools.partial(self._decode.lower, self.weights, cache, *arguments)
 
     def prefill(self, *arguments: Any) -> Cache:
-        # On a GPU, work in a second thread has upset the capture of CUDA graphs. So this waits.
-        if self._ahead and default_device().platform != "cpu":
-            self._prefill.lower(self.weights, *arguments).compile()
-            self._catch_up()
+        lower_decode, self._lower_decode = self._lower_decode, None
+        if lower_decode:
+            # The prefill is sooner lowered, so it compiles while Python is busy with the step.
+            compiled = _compiling(self._prefill.lower(self.weights, *arguments))
+            self._ahead = _compiling(lower_decode())
+            compiled.result()
+            # On a GPU, work in a second thread has upset the capture of CUDA graphs.
+            if default_device().platform != "cpu":
+                self._catch_up()
         return self._prefill(self.weights, *arguments)
 
     def decode(self, *arguments: Any) -> Any:
@@ -162,6 +166,7 @@ class Bound:
         return self._decode(self.weights, *arguments)
 
     def _catch_up(self) -> None:
+        self._lower_decode = None
         if self._ahead:
             self._ahead.result()
             self._ahead = None
@@ -169,6 +174,13 @@ class Bound:
     def placed[T](self, arrays: T) -> T:
         """Commit the inputs now, or the second call recompiles."""
         return jax.device_put(arrays, self._place, may_alias=False)
+
+
+def _compiling(lowered: Any) -> Future:
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(lowered.compile)
+    pool.shutdown(wait=False)
+    return future
 
 
 def start(
