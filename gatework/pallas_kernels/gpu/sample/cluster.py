@@ -39,12 +39,18 @@ _THREADS = WARPS * LANES
 _MAX_BLOCKS = 8  # the largest portable cluster
 _TILES_FOR_ONE_BLOCK = 64  # a tile is one token for each thread
 _SLAB_TILES = 16  # reduced at once; more would spill registers
+_COUNTED_ROWS = 5  # up to which comparing all pairs of tiles is quicker than sorting them
 _SORTED_AT_ONCE = 512  # tiles. XLA sorts four such runs and then their winners faster than 2048
 
 
 def _best_tiles(logits: Float[Array, "rows tiles 4 32"], count: int) -> Int32[Array, "rows count"]:
     """The tiles with the highest maxima, the first of equals: they hold the best tokens."""
     ranks = ~ordered_bits(in_sorting_order(logits).max(axis=(2, 3)))
+    if len(ranks) <= _COUNTED_ROWS:
+        tiles, own, others = jnp.arange(ranks.shape[1]), ranks[:, :, None], ranks[:, None]
+        ahead = jnp.where(tiles < tiles[:, None], others <= own, others < own)
+        at_place = ahead.sum(axis=2, dtype=jnp.int32)[:, None] == jnp.arange(count)[:, None]
+        return jnp.where(at_place, tiles, 0).sum(axis=2, dtype=jnp.int32)
     if count < _SORTED_AT_ONCE // 2 < ranks.shape[1] // 2:
         ranks = pad_last(ranks, _SORTED_AT_ONCE, value=INT_MAX)
         parts = (len(ranks), -1, _SORTED_AT_ONCE)
