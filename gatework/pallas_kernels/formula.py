@@ -11,6 +11,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+type Change = Callable[[Array], Array]
+
 _FLOATS = "float32", "bfloat16", "float16"
 _OF_FLOATS = (
     *("add", "sub", "mul", "div", "neg", "abs", "max", "min", "square", "integer_pow"),
@@ -47,6 +49,13 @@ class Step(NamedTuple):
     dtype: np.dtype
 
 
+def widened(x: Array) -> Array:
+    """Without the barrier LLVM would compute in 16 bits, and fuse a product with its sum."""
+    if x.dtype.itemsize != 2:
+        return x
+    return lax.optimization_barrier(x.astype(jnp.float32)) if x.size > 1 else x.astype(jnp.float32)
+
+
 class Formula(NamedTuple):
     terms: tuple[Read | Constant | Step, ...]
     results: tuple[int, ...]
@@ -60,7 +69,7 @@ class Formula(NamedTuple):
         return [self.terms[index].dtype for index in self.results]
 
     def evaluated(
-        self, loaded: Mapping[Read, Array], as_vector: Callable[[Array], Array] = lambda x: x
+        self, loaded: Mapping[Read, Array], as_vector: Change = lambda x: x, widen: Change = widened
     ) -> list[Array]:
         """A scalar that was broadcast stays a scalar, until it is summed or is a result."""
         values: list[Array] = []
@@ -70,7 +79,7 @@ class Formula(NamedTuple):
             elif isinstance(term, Constant):
                 values.append(jnp.asarray(np.frombuffer(term.bits, term.dtype)[0]))
             else:
-                values.append(_applied(term, [values[n] for n in term.inputs], as_vector))
+                values.append(_applied(term, [values[n] for n in term.inputs], as_vector, widen))
         return [as_vector(values[index]) for index in self.results]
 
 
@@ -87,24 +96,17 @@ def can_take(equation: Any) -> bool:
     return result in (*_FLOATS, "int32", "bool") and parameters.get("y", 2) >= 2
 
 
-def _applied(step: Step, inputs: list[Array], as_vector: Callable[[Array], Array]) -> Array:
+def _applied(step: Step, inputs: list[Array], as_vector: Change, widen: Change) -> Array:
     name = step.primitive.name
     if name == "select_n":
         return jnp.where(inputs[0], inputs[2], inputs[1])
-    first, *others = map(_widened, inputs)
+    first, *others = map(widen, inputs)
     if name == "convert_element_type":
         result = first != 0 if step.dtype == bool else first
     elif name == "reduce_precision":
-        result = _widened(first.astype(jnp.bfloat16))
+        result = widen(first.astype(jnp.bfloat16))
     elif name == "reduce_sum":
         result = as_vector(first).sum()
     else:
         result = step.primitive.bind(first, *others, **dict(step.parameters))
     return result.astype(step.dtype)
-
-
-def _widened(x: Array) -> Array:
-    """Without the barrier LLVM would compute in 16 bits, and fuse a product with its sum."""
-    if x.dtype.itemsize != 2:
-        return x
-    return lax.optimization_barrier(x.astype(jnp.float32)) if x.size > 1 else x.astype(jnp.float32)

@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Shaped
 
 from gatework.pallas_kernels.formula import Formula, Read
+from gatework.pallas_kernels.gpu import pairs
 from gatework.pallas_kernels.gpu.hardware import kernel
 from gatework.pallas_kernels.gpu.registers import LANES, WARPS, Layout, Ref, load, options, store
 
@@ -36,7 +37,9 @@ def results(formula: Formula, reads: dict[Read, Array], size: int) -> Vectors:
     def as_vector(x: Array) -> Array:
         return plgpu.layout_cast(jnp.broadcast_to(x, (size,)), _layout(size))
 
-    return formula.evaluated(reads, as_vector)
+    if size % (2 * WARPS * LANES):
+        return formula.evaluated(reads, as_vector)
+    return formula.evaluated(reads, as_vector, functools.partial(pairs.widened, _layout(size)))
 
 
 def _layout(size: int) -> Layout:

@@ -6,17 +6,14 @@ interpreter does not, so it takes the plain float32 route to the same values.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxlib.mlir.dialects import arith
 from jaxtyping import Array, DTypeLike, Float, UInt16, UInt32
 
 from gatework import internals
@@ -24,6 +21,7 @@ from gatework.formats.packed.protocol import PackedFormat
 from gatework.formats.packing import TILE_WORDS, slots_of, slots_of_run
 from gatework.pallas_kernels.gpu import ptx
 from gatework.pallas_kernels.gpu.hardware import interpreting
+from gatework.pallas_kernels.gpu.pairs import applied, by_pairs
 from gatework.pallas_kernels.gpu.registers import Layout, along, iota
 
 _WGMMA = plgpu.Layout.WGMMA
@@ -99,13 +97,13 @@ def _small_floats(
 
     def both_words(shift: int, pair: ir.Value) -> list[ir.Value]:
         if format.bits == 8:
-            return [_run(_FROM_FP8.format(word, shift // 8), pair) for word in (0, 1)]
+            return [applied(_FROM_FP8.format(word, shift // 8), pair) for word in (0, 1)]
         nibble = arith.shli(pair, ptx.int32(12 - shift))
-        halves = _run(_FP4_TO_HALVES, nibble)
-        return [_run(_FROM_HALVES.format(word), halves) for word in (0, 1)]
+        halves = applied(_FP4_TO_HALVES, nibble)
+        return [applied(_FROM_HALVES.format(word), halves) for word in (0, 1)]
 
     for shift in range(0, 16, format.bits):
-        yield _by_pairs(functools.partial(both_words, shift), words, "float32", layout)
+        yield by_pairs(functools.partial(both_words, shift), words, "float32", layout)
 
 
 def fp4_in_bfloat16(
@@ -116,13 +114,9 @@ def fp4_in_bfloat16(
 
     def both_words(pair: ir.Value) -> list[ir.Value]:
         spread = _FP4_SPREAD.format(0x000F000F << low, 0x1040 >> low)
-        return [_run(spread, arith.shrui(pair, ptx.int32(shift - low)))]
+        return [applied(spread, arith.shrui(pair, ptx.int32(shift - low)))]
 
-    return _by_pairs(both_words, words, "bfloat16", layout)
-
-
-def _run(instruction: str, source: ir.Value) -> ir.Value:
-    return llvm.inline_asm(source.type, [source], instruction, "=r,r")
+    return by_pairs(both_words, words, "bfloat16", layout)
 
 
 def plus_power(
@@ -145,7 +139,7 @@ def plus_power(
     # Mosaic would take a register's two words apart to shift them, at twice the instructions.
     def both_words(pair: ir.Value) -> list[ir.Value]:
         def run(instruction: str, right_by: int = 0) -> ir.Value:
-            return _run(instruction, arith.shrui(pair, ptx.int32(right_by)))
+            return applied(instruction, arith.shrui(pair, ptx.int32(right_by)))
 
         if bits == 8:
             return [run(f"prmt.b32 $0, $1, {pattern}, 0x76{shift // 8 + at}4;") for at in (0, 2)]
@@ -153,32 +147,7 @@ def plus_power(
             return [run(_MASK_AND_SET.format(mask * 0x10001, pattern * 0x10001), shift)]
         return [run(_MASK_AND_SET.format(mask << shift, pattern), at) for at in (0, 16)]
 
-    return _by_pairs(both_words, words, dtype, layout), power
-
-
-def _by_pairs(
-    both_words: Callable[[ir.Value], list[ir.Value]], words: Array, dtype: DTypeLike, layout: Layout
-) -> Array:
-    """`both_words` takes a register of two words, and gives the registers of their values."""
-    dtype = jnp.dtype(dtype)
-
-    def converted(register: ir.Value) -> ir.Value:
-        (count,), int32 = ir.VectorType(register.type).shape, ir.IntegerType.get_signless(32)
-        pairs = vector.bitcast(ir.VectorType.get((count // 2,), int32), register)
-        values = [
-            v for at in range(count // 2) for v in both_words(vector.extract(pairs, [], [at]))
-        ]
-        joined = vector.from_elements(ir.VectorType.get((len(values),), int32), values)
-        return vector.bitcast(ir.VectorType.get((count,), utils.dtype_to_ir_type(dtype)), joined)
-
-    @plgpu.inline_mgpu(
-        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(words.shape, dtype, layout=layout)
-    )
-    def each_register(_: Any, words: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        registers = np.vectorize(converted, otypes=[object])(words.registers)
-        return internals.from_registers(registers, words.layout)
-
-    return each_register(words)
+    return by_pairs(both_words, words, dtype, layout), power
 
 
 def in_pieces(x: Float[Array, "*shape"]) -> list[Float[Array, "*shape"]]:
