@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from gatework.pallas_kernels.arrays import pad_last
+from gatework.pallas_kernels.arrays import pad_last, quotient_and_rest
 from gatework.pallas_kernels.gpu import copies
 from gatework.pallas_kernels.gpu.hardware import interpreting, kernel, move_registers
 from gatework.pallas_kernels.gpu.registers import (
@@ -33,7 +33,6 @@ from gatework.pallas_kernels.launch import launcher
 _WGMMA = plgpu.Layout.WGMMA
 _TOKENS, _STAGES = 64, 2
 _TILE = _TOKENS, _TOKENS
-_WORKER_REGISTERS, _FETCHER_REGISTERS = 232, 40  # for each thread
 
 
 class _Side(NamedTuple):
@@ -90,8 +89,8 @@ def _of_one_side(
         def place(step: Array) -> tuple[Array, Array]:
             """The tile and the head that are streamed."""
             if not of_keys:
-                return tile - step, lax.div(head, jnp.int32(group))
-            apart, within = lax.div(step, jnp.int32(group)), lax.rem(step, jnp.int32(group))
+                return tile - step, quotient_and_rest(head, group)[0]
+            apart, within = quotient_and_rest(step, group)
             return tile + apart, head * group + within
 
         def window_of(tile: Array, head: Array) -> tuple[Array, pl.Slice, pl.Slice]:
@@ -133,7 +132,7 @@ def _of_one_side(
             @pl.when(lax.axis_index("worker") == worker)
             def _(of_values: bool = worker == 1, out_ref: Ref = out_ref) -> None:
                 if workers > 1:
-                    move_registers(_WORKER_REGISTERS, "increase")
+                    move_registers("increase")
                 plgpu.barrier_wait(arrived)
                 step = functools.partial(add, of_values)
                 sums = lax.fori_loop(0, steps, step, zeros((_TOKENS, size)))
@@ -143,7 +142,7 @@ def _of_one_side(
         @pl.when(lax.axis_index("worker") == workers)
         def _() -> None:
             if workers > 1:
-                move_registers(_FETCHER_REGISTERS, "decrease")
+                move_registers("decrease")
             for ref, buffer in zip(own, held, strict=True):
                 copies.fetch(ref, window_of(tile, head), buffer, arrived)
             pl.loop(0, steps)(fetch)

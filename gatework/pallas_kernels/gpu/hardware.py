@@ -22,6 +22,7 @@ from gatework.pallas_kernels.gpu.registers import Layout, Ref, load, store
 
 # With no GPU, kernels lower as for an H100.
 _H100 = {"core_count": 132, "shared_memory_per_block_optin": 227 * 1024}
+_REGISTERS = {"increase": 232, "decrease": 40}  # a thread's: of two workers, and of their fetcher
 _MOSAIC_BYTES = 3 * 1024  # of shared memory, for barriers and for sums across warps
 
 
@@ -70,10 +71,10 @@ def in_place(x: Array) -> Ref:
     return jax.new_ref(jax.lax.optimization_barrier(x))
 
 
-def move_registers(count: int, action: Literal["increase", "decrease"]) -> None:
+def move_registers(action: Literal["increase", "decrease"], count: int = 0) -> None:
     """Between warpgroups. Without a Hopper, each keeps an equal share."""
     if is_hopper():
-        plgpu.set_max_registers(count, action=action)
+        plgpu.set_max_registers(count or _REGISTERS[action], action=action)
 
 
 def fused(a: Array, b: Array, c: Array, layout: Layout) -> Array:

@@ -103,7 +103,7 @@ def walk_whole_heads(
 
         @pl.when(group < _WALKERS)
         def _() -> None:
-            move_registers(_WALKER_REGISTERS, "increase")
+            move_registers("increase", _WALKER_REGISTERS)
             own = row, head, pl.ds(group * CHUNK, CHUNK)
             start = load(state_ref.at[own], plgpu.Layout.WGMMA)
             final_ref[own] = lax.fori_loop(0, jnp.int32(chunks), advance, start)
@@ -111,7 +111,7 @@ def walk_whole_heads(
 
         @pl.when(group == _WALKERS)
         def _() -> None:
-            move_registers(_MAKER_REGISTERS, "decrease")
+            move_registers("decrease", _MAKER_REGISTERS)
             fetch(jnp.int32(0))
             pl.loop(0, jnp.int32(chunks))(make)
 

@@ -30,14 +30,13 @@ from gatework.pallas_kernels.gpu.hardware import (
     store_transposed,
 )
 from gatework.pallas_kernels.gpu.products.encode import encoded
+from gatework.pallas_kernels.gpu.products.tiling import taken_together
 from gatework.pallas_kernels.gpu.registers import Ref, along, load, options, swizzled, zeros
 from gatework.pallas_kernels.gpu.tensor_cores import Product, as_sums, multiply
 
 _WGMMA = plgpu.Layout.WGMMA
 _OUTPUTS, _ROWS = 64, 128  # of one instruction
 _WORKERS, _STAGES = 2, 4
-_WORKER_REGISTERS, _FETCHER_REGISTERS = 232, 40  # for each thread
-_MOST_TOGETHER = 8  # tiles
 # An operand's descriptor has its address over 16, the 1024 bytes to the next 8 rows and a swizzle.
 _WGMMA_STEP = (
     "add.u64 a, ${1}, 0x400000400001000{3}; add.u64 b, ${2}, 0x400000400001000{3}; "
@@ -63,7 +62,7 @@ def product(
         for planes in (words, weight.codes)
     )
     tiles, blocks = pl.cdiv(count, rows), pl.cdiv(outputs, block)
-    together = max(n for n in range(1, _MOST_TOGETHER + 1) if tiles % n == 0)
+    together = taken_together(tiles)
     grid = min(tiles * blocks, 2 if interpreting() else sm_count())
 
     def fp8_product_kernel(*refs: Ref) -> None:
@@ -73,7 +72,7 @@ def product(
         rounds = lax.div(tiles * blocks - first_item + grid - 1, jnp.int32(grid))
 
         def item(round: Array) -> tuple[Array, Array]:
-            """Its first row and its first output. Neighbours find a weight in the L2 cache."""
+            """Its first row and its first output."""
             rest, within = quotient_and_rest(round * grid + first_item, together)
             group, output_block = quotient_and_rest(rest, blocks)
             return (group * together + within) * rows, output_block * block
@@ -128,7 +127,7 @@ def product(
 
         @pl.when(worker < _WORKERS)
         def _() -> None:
-            move_registers(_WORKER_REGISTERS, "increase")
+            move_registers("increase")
             pl.when(worker == 1)(lambda: _instruction(_FIRST_TURN))
             pl.loop(0, rounds)(compute)
             pl.when(worker == 0)(lambda: _instruction(_LAST_TURN))
@@ -136,7 +135,7 @@ def product(
 
         @pl.when(worker == _WORKERS)
         def _() -> None:
-            move_registers(_FETCHER_REGISTERS, "decrease")
+            move_registers("decrease")
             pl.loop(0, rounds)(fetch)
             pl.loop(rounds * steps, rounds * steps + _STAGES)(wait_until_free)
 

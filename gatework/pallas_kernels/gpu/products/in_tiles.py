@@ -46,14 +46,13 @@ from gatework.pallas_kernels.gpu.products.tiling import (
     is_sliced,
     needs_float32,
     rows_of_one_weight,
+    taken_together,
     tiling_for,
 )
 from gatework.pallas_kernels.gpu.registers import Ref, along, load, options, store, swizzled, zeros
 from gatework.pallas_kernels.gpu.tensor_cores import accumulate
 
 _WGMMA = plgpu.Layout.WGMMA
-_WORKER_REGISTERS, _FETCHER_REGISTERS = 232, 40  # for each thread
-_MOST_TOGETHER = 8  # tiles
 
 
 # Each tile's expert, and how many tiles are in use. With one weight there is no need to read them.
@@ -159,8 +158,7 @@ def _launch(
     rows, each, step, splits = tiling.rows, tiling.outputs, tiling.step, tiling.splits
     count, workers = len(arrays.x[0]), tiling.workers
     tiles = pl.cdiv(count, rows)
-    # Tiles that follow each other over one block of a single weight find it in the L2 cache.
-    together = 1 if plan else max(n for n in range(1, _MOST_TOGETHER + 1) if tiles % n == 0)
+    together = 1 if plan else taken_together(tiles)
     windows = _factor_windows(weight, tiling)
     block, (_, height, stored), width = workers * each, arrays.matrix.shape, arrays.x[0].shape[1]
     blocks, steps = pl.cdiv(height, block), pl.cdiv(width, step) // splits
@@ -256,14 +254,14 @@ def _launch(
         @pl.when(worker < workers)
         def _() -> None:
             if workers > 1:
-                move_registers(_WORKER_REGISTERS, "increase")
+                move_registers("increase")
             pl.loop(0, rounds)(compute)
             copies.wait_until_sent()
 
         @pl.when(worker == workers)
         def _() -> None:
             if workers > 1:
-                move_registers(_FETCHER_REGISTERS, "decrease")
+                move_registers("decrease")
             pl.loop(0, rounds)(fetch)
             pl.loop(rounds * steps, rounds * steps + stages)(wait_until_free)
 

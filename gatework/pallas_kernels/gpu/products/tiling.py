@@ -22,6 +22,7 @@ _MEMORY_BOUND_ROWS = 32  # a tile of up to this many rows waits for memory, not 
 _MOST_EXPERT_ROWS = 128
 _MOST_PORTABLE_ROWS = 64  # without a Hopper, workers cannot take the fetcher's registers
 _MOST_SPLITS = 8
+_MOST_TOGETHER = 8  # tiles
 
 # An H100's speeds, for the estimate that chooses a tiling.
 _CHIP_BYTES_PER_NS = 3000
@@ -39,6 +40,11 @@ class Tiling(NamedTuple):
     stages: int  # at most
     splits: int  # ranges of columns, whose float32 sums XLA adds
     workers: int = WORKERS
+
+
+def taken_together(tiles: int) -> int:
+    """The tiles of rows that neighbouring blocks take, and so find one weight in the L2 cache."""
+    return max(n for n in range(1, _MOST_TOGETHER + 1) if tiles % n == 0)
 
 
 def needs_float32(x: DTypeLike, weight: Stack) -> bool:
