@@ -145,13 +145,13 @@ class Decoder(nnx.Module):
             x = run.site("embed", self.embedded(tokens, self.dtype, run))
             layers = list(self.layers_with_inputs(tokens, x, run))
         # With no tap to tell them apart by name, layers of one kind share a trace.
-        alike = cache is not None and tap is None
-        apart = alike and default_device().platform == "cpu" and self.mesh is None
+        run_layer: Any = _traced_once if tap is None else _run_layer
+        on_cpu = default_device().platform == "cpu" and self.mesh is None
+        apart = on_cpu and cache is not None and tap is None
         shared: Shared = {}
         updated = []
         for index, (layer, extras) in enumerate(layers):
-            step: Any = _traced_once if alike else _run_layer
-            step = functools.partial(step, run.in_layer(index, layer))
+            step: Any = functools.partial(run_layer, run.in_layer(index, layer))
             step = jax.checkpoint(step) if self.remat and tap is None else step
             with (
                 placement(run.placement),
