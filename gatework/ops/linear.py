@@ -78,12 +78,10 @@ def _gpu_limit(_: DTypeLike, x: Array, weight: Weight) -> str | None:
 def _gpu_drawback(_: DTypeLike, x: Array, weight: Any) -> str | None:
     rows, on_hopper = math.prod(x.shape[:-1]), not HOPPER.why_absent()
     if rows == 1:
-        # Such a weight writes to the residual stream, so a step has nothing to fuse with it.
-        long_rows = weight.shape[1] >= weight.shape[0]
-        simple = not isinstance(weight, Quantized) or weight.format == "q8_0"
-        return (
-            "XLA reads such long rows as fast" if long_rows and simple and not on_hopper else None
-        )
+        # Not in a fused step, where XLA does not tune its sums.
+        alone, long_rows = not (on_hopper or fusing.value), weight.shape[1] >= weight.shape[0]
+        as_fast = alone and long_rows and weight.format == "q8_0"
+        return "XLA reads such long rows as fast" if as_fast else None
     if rows > (most := _MOST_ROWS[on_hopper, weight.packed_format.basic]):
         return f"for over {most} rows, {weight.format} is best dequantized once"
     return None

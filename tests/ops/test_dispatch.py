@@ -44,21 +44,22 @@ def stand_in(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("shape", "format", "backend"),
+    ("shape", "format", "in_a_step", "backend"),
     [
-        ((128, 256), "q8_0", "xla"),
-        ((128, 128), None, "xla"),
-        ((256, 128), None, "gpu"),
-        ((128, 256), "affine4", "gpu"),
+        ((128, 256), "q8_0", False, "xla"),
+        ((128, 256), "q8_0", True, "gpu"),
+        ((128, 128), None, True, "gpu"),
+        ((256, 128), "q8_0", False, "gpu"),
+        ((128, 256), "affine4", False, "gpu"),
     ],
 )
-def test_before_hopper_a_step_leaves_long_simple_rows_to_xla(
-    stand_in, monkeypatch, shape, format, backend
+def test_before_hopper_long_rows_in_q8_0_go_to_xla_outside_a_step(
+    stand_in, monkeypatch, shape, format, in_a_step, backend
 ):
     stand_in("cpu")
     monkeypatch.setattr(backends, "why_not_ampere", lambda: None)
     weight = quantized(jnp.ones(shape), format) if format else spec(*shape)
-    with backends.fusing(True):
+    with backends.fusing(in_a_step):
         (call,) = explain(linear, spec(1, shape[1]), weight)
     assert call.backend == backend
 
