@@ -26,6 +26,7 @@ from gatework import ops
 from gatework.formats import Quantized
 from gatework.ops import backends
 from gatework.ops.attention import attention
+from gatework.ops.fusable import each_row
 from gatework.ops.prepare_delta import prepare_delta
 from gatework.ops.tiles import for_kernel, worth_sorting
 
@@ -111,7 +112,6 @@ def grouped(work, backend, x, weights, experts):
     if backend == "xla":
         return None
     if backend == "gpu" and not worth_sorting(len(experts), 1, len(weights)):
-        each_row = backends.kernels("gpu", "products").each_row
         return timed(lambda *a: [each_row(*a, x.dtype)[:, 0]], x, weights, experts[:, None])
     tiles = for_kernel(backend, experts[:, None], x.dtype, weights)
     call = backends.kernels(backend, "products").grouped

@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, DTypeLike, Float, Int, Int32
 from gatework import graphs
 from gatework.formats import Precision
 from gatework.formats.floats import wide
+from gatework.formats.fp8 import is_fp8
 from gatework.layers import calls, extending, inputs, state, summary
 from gatework.layers.caches import Cache, MixerCache
 from gatework.layers.kv_cache import Visible
@@ -26,6 +27,7 @@ from gatework.layers.placement import placement
 from gatework.layers.run import Run, Tap
 from gatework.ops import checks
 from gatework.ops.backends import Backend, compiled_apart, default_device, invariant
+from gatework.ops.fusion import fused, fuses
 
 type TokensLike = Int[ArrayLike, "B T"] | Float[ArrayLike, "B T hidden"]
 type Shared = dict[str, Visible]
@@ -230,7 +232,13 @@ def _run_layer(run: Run, layer: state.Flat[Any], *arrays: Any) -> Any:
         x = Split(run.mesh, batch=x.shape[0]).constrain(x, "batch")
         return run.site("residual", x), cache, own.shared
 
-    return state.tracked(call, layer, *arrays)
+    def whole() -> Any:
+        return state.tracked(call, layer, *arrays)
+
+    # A pass with no cache may be for a gradient, which would then run the layer twice.
+    prefills = run.offsets is not None and run.length != 1 and run.tap is None and not run.mesh
+    in_fp8 = any(map(is_fp8, run.precision.sites.values()))
+    return fused(run.backend, whole) if prefills and in_fp8 and fuses(run.backend) else whole()
 
 
 _traced_once = jax.jit(_run_layer)

@@ -15,7 +15,7 @@ from gatework.formats.floats import wide
 from gatework.ops import checks
 from gatework.ops.backends import AMPERE, TPU, Backend, invariant, kernels, order_of_sums
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
-from gatework.ops.each_row import each_row
+from gatework.ops.fusable import each_row
 from gatework.ops.linear import MOST_PADDING, product, tpu_limit
 from gatework.ops.route import Routing
 from gatework.ops.row_sums import Weight, multiply_and_sum

@@ -1,5 +1,6 @@
 """Finds in a step's dataflow what a product can compute before it, and what after."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from gatework.pallas_kernels.formula import OPERANDS, Constant, Formula, Read, S
 
 _SAME_ORDER = "reshape", "squeeze", "broadcast_in_dim", "copy", "stop_gradient"
 _PARTS = "slice", "split"
-_THREADS, _LONGEST, _ALIGNMENT = 128, 8192, 8  # elements
+_THREADS, _ALIGNMENT = 128, 8  # elements
+_LONGEST = 8192, 16384  # a single row, beside the weights in a block's registers; and one of many
 
 
 class Prologue(NamedTuple):
@@ -30,31 +32,35 @@ def is_simple(equation: Any) -> bool:
 
 
 def prologue_of(x: Value) -> Prologue | None:
-    """If a norm makes this row, with all that feeds it and is not computed yet.
+    """If a norm makes this row, or rows [B, T], with all that feeds it and is not computed yet.
 
-    Arithmetic with no sum is left to XLA, which fuses it with what comes before.
+    Arithmetic with no sum is left to XLA, which fuses it with what comes before. Many rows take
+    it along if nothing does.
     """
-    (rows, size), arrays = x.type.shape, dict[Value, int]()
-    if rows > 1 or size % _THREADS or size > _LONGEST:
+    size, arrays = x.type.shape[-1], dict[Value, int]()
+    rows = _Rows(x.type.shape[:-1] if x.type.size > size else ())
+    if len(rows.shape) == 1 or size % _THREADS or size > _LONGEST[bool(rows.shape)]:
         return None
 
     def read(value: Value) -> Read | None:
         pending = value.array is None or value.type.dtype == bool  # a kernel loads no bool
-        if pending and value.maker and _is_on_vectors(value.maker, size):
+        if pending and value.maker and _is_on_vectors(value.maker, rows, size):
             return None
-        whole, first = _within(value)
-        return Read(arrays.setdefault(whole, len(arrays)), first, value.type.size, value.type.dtype)
+        whole, first = rows.within(value)
+        index = arrays.setdefault(whole, len(arrays))
+        return Read(index, first, rows.width(value), value.type.dtype)
 
     writer = _Writer(read)
-    writer.place_of(x)
-    has_sum = any(call and call.name == "reduce_sum" for call in writer.calls)
-    if not has_sum or any(value.type.dtype == bool for value in arrays):
+    has_sum = writer.formula(x).has_sum
+    is_ready = all(_within(value)[0].array is not None for value in arrays)
+    pays = has_sum or (rows.shape and is_ready and len(writer.terms) > 1)
+    if not pays or any(value.type.dtype == bool for value in arrays):
         return None
 
     def is_kept(value: Value) -> bool:
-        is_vector = value.type.size == size and jnp.issubdtype(value.type.dtype, jnp.floating)
+        like_x = value.type.size == x.type.size and jnp.issubdtype(value.type.dtype, jnp.floating)
         others = len(set(value.users) - writer.calls) - (value is x)
-        return value.maker in writer.calls and is_vector and others > 0
+        return value.maker in writer.calls and like_x and others > 0
 
     kept = [*filter(is_kept, writer.places)]
     return Prologue(writer.formula(x, *kept), [*arrays], kept)
@@ -113,10 +119,49 @@ class _Writer:
         return self.terms.setdefault(term, len(self.terms))
 
 
-def _is_on_vectors(call: Call, size: int) -> bool:
-    if call.name in _PARTS or not is_simple(call.equation):
+class _Rows(NamedTuple):
+    """A value has these leading axes, or all rows share it. A single row needs none."""
+
+    shape: tuple[int, ...]
+
+    def hold(self, value: Value) -> bool:
+        return value.type.shape[: len(self.shape)] == self.shape
+
+    def width(self, value: Value) -> int:
+        """Its elements for one row. 0 if it is shared, and no vector or scalar."""
+        if self.hold(value):
+            return value.type.size // math.prod(self.shape)
+        return value.type.size * (math.prod(value.type.shape[:-1]) == 1)
+
+    def within(self, value: Value) -> tuple[Value, int]:
+        """As `_within`, for each row."""
+        if not self.shape:
+            return _within(value)
+        if value.array is None and (call := value.maker) and call.name == "split":
+            [whole], sizes = call.inputs, call.equation.params["sizes"]
+            by_columns = call.equation.params["axis"] == len(self.shape) == whole.type.ndim - 1
+            if by_columns and self.hold(whole) and not any(size % _ALIGNMENT for size in sizes):
+                return whole, int(sum(sizes[: call.outputs.index(value)]))
+        return value, 0
+
+    def stay_apart(self, call: Call) -> bool:
+        """Shapes alone do not tell, where there are as many tokens as a row has elements."""
+        source, result, rank = call.inputs[0], call.outputs[0], len(self.shape)
+        if call.name == "reduce_sum":
+            return min(call.equation.params["axes"], default=rank) >= rank or not self.hold(source)
+        if axes := tuple(call.equation.params.get("broadcast_dimensions", ())):
+            if self.hold(source):
+                return axes[:rank] == tuple(range(rank)) and self.hold(result)
+            if source.type.size > 1 and axes[-1] != result.type.ndim - 1:
+                return False
+        narrows = any(self.width(value) > self.width(result) for value in call.inputs)
+        return not narrows and (self.hold(result) or not any(map(self.hold, call.inputs)))
+
+
+def _is_on_vectors(call: Call, rows: _Rows, size: int) -> bool:
+    if call.name in _PARTS or not is_simple(call.equation) or not rows.stay_apart(call):
         return False
-    sizes = [value.type.size for value in (*call.inputs, *call.outputs)]
+    sizes = [*map(rows.width, (*call.inputs, *call.outputs))]
     return sizes == [size, 1] if call.name == "reduce_sum" else set(sizes) <= {1, size}
 
 

@@ -13,6 +13,7 @@ from gatework.formats.rounding import round_rows
 from gatework.formats.vocabulary import FormatLike
 from gatework.ops.backends import AMPERE, HOPPER, Backend, invariant, kernels
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
+from gatework.ops.fusable import fusable
 from gatework.ops.linear import largest_padded, linear, product
 from gatework.ops.row_sums import Weight
 
@@ -46,8 +47,12 @@ def _xla(settings: _Settings, x: Array, weight: Weight) -> Array:
 
 @with_gradient_of(_xla)
 def _gpu(settings: _Settings, x: Array, weight: Weight) -> Array:
-    rows, scales = x.reshape(-1, x.shape[-1]), scaling(settings.format, x.shape[-1])
-    out = kernels("gpu", "products.fp8").product(rows, weight, *scales)
+    size, peak = scaling(settings.format, x.shape[-1])
+    options: Any = {"count": math.prod(x.shape[:-1]), "size": size, "peak": peak}
+    if size < x.shape[-1]:  # a prologue gives whole rows
+        [out] = kernels("gpu", "products.fp8").fused_rows([x], weight, **options)
+    else:
+        out = fusable("products.fp8", x, weight, takes_epilogue=False, **options)
     return out.reshape(*x.shape[:-1], -1)
 
 

@@ -3,6 +3,7 @@
 The step is traced as it is written. Then a norm, with the arithmetic that feeds it, becomes the
 prologue of the product that follows, and an activation the epilogue of the one before. So no layer
 knows of this, and what a site, a patch or a user's module adds is either fused or left to XLA.
+Many tokens gain from it where they are rounded to fp8: that takes a norm or an activation along.
 """
 
 import functools
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from gatework.ops import each_row
+from gatework.ops import fusable
 from gatework.ops.backends import (
     Backend,
     explaining,
@@ -29,7 +30,7 @@ from gatework.ops.dataflow import Call, Value, flattened, inside
 from gatework.ops.formulas import epilogue_of, is_simple, prologue_of
 from gatework.ops.rewriting import rewritten
 
-# Every block of a product computes its prologue. A larger one is better as a kernel of its own.
+# For one row, every block computes the prologue. A larger one is better as a kernel of its own.
 _MOST_VECTORS, _MOST_TERMS = 4, 64
 
 _known_contents: MutableMapping[Any, tuple[bool, bool]] = weakref.WeakKeyDictionary()
@@ -66,25 +67,28 @@ def _run(jaxpr: Any, constants: list[Any]) -> list[Array]:
 
 
 def _run_product(call: Call, order: dict[Call | None, int]) -> None:
-    x, *others = each_row.structures[call.equation.params["name"]].unflatten(call.inputs)
-    weight, experts = jax.tree.map(Value.computed, others)
+    kernel = fusable.by_name[call.equation.params["name"]]
+    x, *others = kernel.structure.unflatten(call.inputs)
+    others = jax.tree.map(Value.computed, others)
     before, sources, kept = prologue_of(x) or (None, [x], [])
-    after, result = epilogue_of(product := call.outputs[0], order) or (None, product)
+    [product] = call.outputs
+    after, result = (kernel.takes_epilogue and epilogue_of(product, order)) or (None, product)
     inputs, earlier = [value.computed() for value in sources], []
     with call.in_scope():
         if before:
             inputs, vectors = [*map(jnp.ravel, inputs)], sum(r.size > 1 for r in before.reads)
-            if vectors > _MOST_VECTORS or len(before.terms) > _MOST_TERMS:
+            is_large = vectors > _MOST_VECTORS or len(before.terms) > _MOST_TERMS
+            if is_large and x.type.size == x.type.shape[-1]:
                 row, *earlier = kernels("gpu", "vectors").evaluate(before, x.type.size, inputs)
                 before, inputs = None, [row[None]]
-        run = kernels("gpu", "products").fused_rows
-        arrays = *run(inputs, weight, experts, product.type.dtype, before, after), *earlier
+        formulas = {name: f for name, f in {"before": before, "after": after}.items() if f}
+        arrays = *kernel.run(inputs, *others, **formulas), *earlier
         for value, array in zip([result, *kept], arrays, strict=True):
             value.array = array.reshape(value.type.shape)
 
 
 def _is_product(equation: Any) -> bool:
-    return equation.params.get("name") in each_row.structures
+    return equation.params.get("name") in fusable.by_name
 
 
 def _opens(equation: Any) -> bool:

@@ -25,7 +25,7 @@ from gatework.ops.backends import (
     unless_plain,
 )
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
-from gatework.ops.each_row import each_row
+from gatework.ops.fusable import each_row
 from gatework.ops.row_sums import Weight, multiply_and_sum
 from gatework.pallas_kernels.arrays import round_up
 

@@ -68,6 +68,17 @@ class Formula(NamedTuple):
     def dtypes(self) -> list[np.dtype]:
         return [self.terms[index].dtype for index in self.results]
 
+    @property
+    def has_sum(self) -> bool:
+        return any(isinstance(x, Step) and x.primitive.name == "reduce_sum" for x in self.terms)
+
+    def of_size(self, size: int) -> "Formula":
+        """On the first elements of its vectors."""
+        terms = (
+            x._replace(size=min(x.size, size)) if isinstance(x, Read) else x for x in self.terms
+        )
+        return self._replace(terms=tuple(terms))
+
     def evaluated(
         self, loaded: Mapping[Read, Array], as_vector: Change = lambda x: x, widen: Change = widened
     ) -> list[Array]:

@@ -6,7 +6,8 @@ import pytest
 
 import gatework as gw
 from gatework.generation import programs
-from gatework.layers import calls
+from gatework.layers import calls, decoder
+from gatework.ops import backends
 from tests import references
 from tests.conftest import ON_GPU, kernels_runnable, on_gpu
 from tests.ops.test_fusion import outside_kernels
@@ -112,3 +113,32 @@ def test_journals_change_no_token_as_rows_come_and_go(monkeypatch):
     for row, prompt, result in zip(gw.log_probs(model, tokens), prompts, results, strict=True):
         expected = np.asarray(row)[len(prompt) - 1 :][: len(result.tokens)]
         np.testing.assert_allclose(result.logprobs, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("preset", TINY if ON_GPU else ["tiny-qwen3.5"])
+def test_a_prefill_with_fp8_inputs_is_fused(monkeypatch, preset):
+    if ON_GPU and (reason := backends.why_not_hopper()):
+        pytest.skip(reason)
+    policy = gw.Precision(sites={"layers.*.input": gw.formats.Scaled("float8_e4m3fn")})
+    sizes = {"hidden_size": 128, "intermediate_size": 128}
+    config, options = gw.models.PRESETS[preset] | sizes, {"precision": policy, "backend": "gpu"}
+    model = gw.from_config(
+        config, dtype="bfloat16", quantize={"*.gate_up": "fp8", "*.down": "fp8"}, **options
+    )
+    tokens = np.random.default_rng(0).integers(model.vocabulary, size=(4, 64))
+
+    def prefill(model):
+        return model.extend(tokens, model.init_cache(4, 64), check=False)[0]
+
+    results = []
+    for fuses in True, False:
+        monkeypatch.setattr(decoder, "fuses", lambda _, fuses=fuses: fuses)
+        jax.clear_caches()
+        with kernels_runnable():
+            results.append((np.asarray(prefill(model)), outside_kernels(prefill, model)["split"]))
+    jax.clear_caches()
+    (found, splits), (expected, splits_apart) = results
+    assert splits < splits_apart
+    # The median, since one other rounding can send a token to another expert.
+    errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    assert np.median(errors) < 0.03

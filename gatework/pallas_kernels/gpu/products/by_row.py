@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, DTypeLike, Float, Int32
+from jaxtyping import Array, DTypeLike, Int32
 
 from gatework.formats import Quantized
 from gatework.formats.packing import RUN, TILE_WORDS
@@ -58,26 +58,16 @@ def _cuts(weight: Stack, parts: int, pairs: int, has_prologue: bool) -> _Cuts:
     return _Cuts(window, (groups, tiles, slots, TILE_WORDS), turns, pl.cdiv(groups, span * turns))
 
 
-def each_row(
-    x: Float[Array, "tokens in"],
-    weight: Stack,
-    experts: Int32[Array, "tokens k"] | None,
-    dtype: DTypeLike,
-) -> Float[Array, "tokens k out"]:
-    """An expert out of range is read as the nearest. With no `experts`, a token takes the first."""
-    return fused_rows([x], weight, experts, dtype, None, None)[0]
-
-
 @functools.partial(jax.jit, static_argnames=("dtype", "before", "after"))
 def fused_rows(
     inputs: list[Array],
     weight: Stack,
     experts: Int32[Array, "tokens k"] | None,
     dtype: DTypeLike,
-    before: Formula | None,
-    after: Formula | None,
+    before: Formula | None = None,
+    after: Formula | None = None,
 ) -> tuple[Array, ...]:
-    """`each_row`, with a prologue and an epilogue.
+    """`fusable.each_row`, with a prologue and an epilogue.
 
     Args:
         inputs: x alone, or the arrays of `before`.

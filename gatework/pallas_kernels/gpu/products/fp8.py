@@ -16,11 +16,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Float32
 
 from gatework.formats import Quantized
 from gatework.formats.fp8 import GROUP
 from gatework.pallas_kernels.arrays import pad_last, quotient_and_rest, round_up
+from gatework.pallas_kernels.formula import Formula
 from gatework.pallas_kernels.gpu import copies, ptx
 from gatework.pallas_kernels.gpu.hardware import (
     interpreting,
@@ -47,16 +48,28 @@ _TAKE_TURN, _GIVE_TURN = "add.u32 t, {}, 8; bar.sync t, 256;", "xor.b32 t, t, 1;
 _FIRST_TURN, _LAST_TURN = "bar.arrive 8, 256;", "bar.sync 8, 256;"
 
 
-@functools.partial(jax.jit, static_argnames=("size", "peak"))
-def product(
-    x: Float[Array, "rows in"], weight: Quantized, size: int, peak: float | None
-) -> Float[Array, "rows out"]:
-    """x has 16 bits, and is rounded as `encoded` does, by rows or by the weight's groups."""
-    (count, width), outputs, block = x.shape, weight.shape[0], _WORKERS * _OUTPUTS
-    dtype, by_group, steps = x.dtype, size < width, width // GROUP
+@functools.partial(jax.jit, static_argnames=("count", "size", "peak", "before"))
+def fused_rows(
+    inputs: list[Array],
+    weight: Quantized,
+    count: int,
+    size: int,
+    peak: float | None,
+    before: Formula | None = None,
+) -> tuple[Array, ...]:
+    """Gives [count, out]. x has 16 bits, and is rounded as `encoded` does, by rows or by groups.
+
+    Args:
+        inputs: x alone, or the arrays of `before`.
+        before: its first result is a row of x. Its others are returned after the product.
+    """
+    (outputs, width), block = weight.shape, _WORKERS * _OUTPUTS
+    dtype = before.dtypes[0] if before else inputs[0].dtype
+    by_group, steps, each = size < width, width // GROUP, width // size
     parts = 1 if by_group else 2  # scales for each group take the registers of a second part
     rows = parts * _ROWS
-    words, scales = encoded(pad_last(x, rows, 1).reshape(-1, size), peak)
+    padded = round_up(count, rows) * each
+    words, scales, *kept = encoded(inputs, (count * each, size), padded, peak, before)
     codes, matrix = (
         lax.bitcast_convert_type(planes, jnp.float8_e4m3fn).reshape(-1, width)
         for planes in (words, weight.codes)
@@ -139,7 +152,7 @@ def product(
             pl.loop(0, rounds)(fetch)
             pl.loop(rounds * steps, rounds * steps + _STAGES)(wait_until_free)
 
-    return kernel(
+    out = kernel(
         fp8_product_kernel,
         out_type=jax.ShapeDtypeStruct((tiles * rows, round_up(outputs, _OUTPUTS)), dtype),
         scratch_types=(
@@ -159,7 +172,8 @@ def product(
         pad_last(matrix, 8 if outputs >= block else block, 1),
         scales.reshape(len(codes), -1).T,
         pad_last(weight.scales, block, 1),
-    )[:count, :outputs]
+    )
+    return out[:count, :outputs], *kept
 
 
 def _sums(left: Ref, right: Ref, worker: Array) -> Float32[Array, "outputs rows"]:
