@@ -82,9 +82,13 @@ def unless_plain(backend: Backend) -> Backend:
     return "xla" if backend == "xla" else "auto"
 
 
-def gpu_if_able(backend: Backend, limit: str | None) -> Backend:
-    """A model's backend names a kernel only where there is one that takes the arguments."""
-    return backend if backend == "gpu" and not limit else unless_plain(backend)
+def if_able(backend: Backend, **limits: str | None) -> Backend:
+    """A model's backend names a kernel only where there is one that takes the arguments.
+
+    Args:
+        limits: by backend, why its kernel cannot take them, or None if it can.
+    """
+    return unless_plain(backend) if limits.get(backend, "it has no kernel") else backend
 
 
 def order_of_sums() -> dict[str, bool]:

@@ -19,10 +19,10 @@ from gatework.ops.backends import (
     TPU,
     Backend,
     fusing,
+    if_able,
     invariant,
     kernels,
     order_of_sums,
-    unless_plain,
 )
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 from gatework.ops.fusable import each_row
@@ -60,8 +60,7 @@ def linear(
 
 def backend_for(backend: Backend, *weights: Weight) -> Backend:
     """What a composite passes on. It names a kernel only for a format that has one."""
-    limit = {"gpu": gpu_limit, "tpu": tpu_limit}.get(backend)
-    return backend if limit and not limit(*weights) else unless_plain(backend)
+    return if_able(backend, gpu=gpu_limit(*weights), tpu=tpu_limit(*weights))
 
 
 def gpu_limit(*weights: Weight) -> str | None:

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from gatework.formats.floats import wide
-from gatework.ops.backends import AMPERE, Backend, gpu_if_able, invariant, kernels
+from gatework.ops.backends import AMPERE, Backend, if_able, invariant, kernels
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 
 _KERNEL_STEP, _KERNEL_SIZE = 128, 8192
@@ -37,7 +37,7 @@ def scaled_norm(
     settings = _Settings(eps, offset)
     if not invariant.value:  # XLA fuses it with its neighbours
         return _xla(settings, x, weight)
-    backend = gpu_if_able(backend, _limit(settings, x, weight))
+    backend = if_able(backend, gpu=_limit(settings, x, weight))
     return dispatch("norm", _IMPLEMENTATIONS, backend, settings, x, weight)
 
 

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from gatework.formats.floats import wide
-from gatework.ops.backends import AMPERE, Backend, gpu_if_able, kernels
+from gatework.ops.backends import AMPERE, Backend, if_able, kernels
 from gatework.ops.convolution import History, convolve
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 from gatework.pallas_kernels.arrays import pad_last
@@ -55,7 +55,7 @@ def prepare_delta(
     arrays = projected, history, taps, a_log, dt_bias, counts
     if constrain is not None:
         return _xla(keys, *arrays, constrain)
-    backend = gpu_if_able(backend, _limit(keys, *arrays))
+    backend = if_able(backend, gpu=_limit(keys, *arrays))
     return dispatch(_EXPLAINED_AS, _IMPLEMENTATIONS, backend, keys, *arrays)
 
 
