@@ -93,6 +93,13 @@ def _gated_product(x: Array, weight: Any, backend: Backend = "auto") -> Array:
     return fused(backend, step) if fuses(backend) else step()
 
 
+def _normed_in_fp8(x: Array, weight: Any, backend: Backend = "auto") -> Array:
+    def step() -> Array:
+        return _in_fp8(rms_norm(x[None], 1e-6).astype(x.dtype), weight, backend=backend)
+
+    return fused(backend, step) if fuses(backend) else step()
+
+
 _with = functools.partial
 _in_fp8 = _with(fp8_linear, format=Scaled("float8_e4m3fn"), out_dtype="bfloat16", backend="auto")
 _attend = _with(attention, scale=128**-0.5)
@@ -115,6 +122,7 @@ WORKLOADS = {
     "linear, affine4, one row": Workload(ops.linear, _with(_linear, "affine4", 1)),
     "linear, in a fused step": Workload(_gated_product, _with(_linear, "q8_0", 1)),
     "linear, fp8 inputs": Workload(_in_fp8, _with(_linear, "fp8", 512)),
+    "linear, fp8 inputs from a norm": Workload(_normed_in_fp8, _with(_linear, "fp8", 512)),
     "experts": Workload(_mix, _with(_experts, 64)),
     "experts, one token": Workload(_mix, _with(_experts, 1)),
 }

@@ -46,7 +46,7 @@ def workload(name):
 
 OF_WORKLOADS = (
     "gated_delta_step, with a journal",
-    *("linear, in a fused step", "linear, fp8 inputs"),
+    *("linear, in a fused step", "linear, fp8 inputs", "linear, fp8 inputs from a norm"),
 )
 SPILLED = {"delta 4x4096": 48, "attention gradients of 256": 64}  # bytes
 CASES = {name: case for name, case in TPU_CASES.items() if "attention" not in name} | {
@@ -144,6 +144,17 @@ def test_no_kernel_is_given_a_slice_in_place():
     arrays = placed((spec(65, 32), spec(65, 4)), h100())
     code = jax.jit(shifted, donate_argnums=1).lower(*arrays).compile().as_text()
     assert "mosaic" in code[code.index("ENTRY") :]
+
+
+def test_no_kernel_updates_a_slice_in_place():
+    def both(history, state, projected, *weights):
+        inputs, history = prepare_delta(projected, history[:, 4:], *weights, keys=(16, 128))
+        return history, *ops.gated_delta_step(*(x[:, 0] for x in inputs), state[1:])
+
+    history, taps = spec(1, 7, 8192, dtype="bfloat16"), spec(8192, 1, 4, dtype="bfloat16")
+    arrays = spec(2, 32, 128, 128), spec(1, 1, 12352, dtype="bfloat16"), taps, spec(32), spec(32)
+    code = jax.jit(both).lower(*placed((history, *arrays), h100())).compile().as_text()
+    assert code[code.index("ENTRY") :].count('custom_call_target="mosaic') == 2
 
 
 def test_the_delta_step_updates_a_donated_state_in_place():
