@@ -138,7 +138,7 @@ class Bound:
         return known[key]
 
     def decode_ahead(self, sizes: tuple[int, int, int | None], *arguments: Any) -> None:
-        """Has a new step compiled beside the first prefill. `sizes` are `start`'s."""
+        """Traces a new step, to compile it beside the first prefill. `sizes` are `start`'s."""
         leaves, structure = jax.tree.flatten((self.weights, arguments))
         types = tuple(x if isinstance(x, int) else jax.typeof(x) for x in leaves)
         known, key = _COMPILED_AHEAD.setdefault(self._decode, set()), (sizes, structure, types)
@@ -147,7 +147,7 @@ class Bound:
         known.add(key)
         shapes = self._start.eval_shape(self.weights, *sizes, True)
         cache = jax.tree.map(lambda x: x.update(sharding=self._place), shapes)
-        self._lower_decode = functools.partial(self._decode.lower, self.weights, cache, *arguments)
+        self._lower_decode = self._decode.trace(self.weights, cache, *arguments).lower
 
     def prefill(self, *arguments: Any) -> Cache:
         lower_decode, self._lower_decode = self._lower_decode, None
