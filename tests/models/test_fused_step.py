@@ -119,26 +119,25 @@ def test_journals_change_no_token_as_rows_come_and_go(monkeypatch):
 def test_a_prefill_with_fp8_inputs_is_fused(monkeypatch, preset):
     if ON_GPU and (reason := backends.why_not_hopper()):
         pytest.skip(reason)
-    policy = gw.Precision(sites={"layers.*.input": gw.formats.Scaled("float8_e4m3fn")})
-    sizes = {"hidden_size": 128, "intermediate_size": 128}
-    config, options = gw.models.PRESETS[preset] | sizes, {"precision": policy, "backend": "gpu"}
-    model = gw.from_config(
-        config, dtype="bfloat16", quantize={"*.gate_up": "fp8", "*.down": "fp8"}, **options
-    )
+    config = gw.models.PRESETS[preset] | {"hidden_size": 128, "intermediate_size": 128}
+    model = gw.from_config(config, dtype="bfloat16", quantize={"layers.*": "fp8"})
     tokens = np.random.default_rng(0).integers(model.vocabulary, size=(4, 64))
+    exact = np.asarray(gw.replace(model, dtype="float32", backend="xla")(tokens))
+    policy = gw.Precision(sites={"layers.*.input": gw.formats.Scaled("float8_e4m3fn")})
+    model = gw.replace(model, precision=policy, backend="gpu")
 
     def prefill(model):
         return model.extend(tokens, model.init_cache(4, 64), check=False)[0]
 
-    results = []
+    # One other bit in bfloat16 can move an input by a whole step of fp8, so the two differ by
+    # about as much as fp8 costs. What must hold is that it costs no more.
+    errors, norms = [], []
     for fuses in True, False:
         monkeypatch.setattr(decoder, "fuses", lambda _, fuses=fuses: fuses)
         jax.clear_caches()
         with kernels_runnable():
-            results.append((np.asarray(prefill(model)), outside_kernels(prefill, model)["split"]))
+            errors.append(np.median(np.linalg.norm(prefill(model) - exact, axis=-1)))
+            norms.append(outside_kernels(prefill, model)["rsqrt"])
     jax.clear_caches()
-    (found, splits), (expected, splits_apart) = results
-    assert splits < splits_apart
-    # The median, since one other rounding can send a token to another expert.
-    errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-    assert np.median(errors) < 0.03
+    assert norms[0] < norms[1]
+    assert errors[0] < 1.2 * errors[1] < 0.3 * np.linalg.norm(exact[0, 0])
