@@ -6,6 +6,7 @@ run again with each result rounded where it stands, and with sums that have no o
 attention and the delta rule are too large for that. They keep one order while `invariant` is set.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
@@ -20,31 +21,14 @@ from gatework.formats.rounding import narrow
 from gatework.ops.backends import invariant
 from gatework.ops.exact_sum import exact_sum
 from gatework.ops.rewriting import rewritten
+from gatework.pallas_kernels.arrays import pad_last
 
-_ROUNDS = frozenset(
-    [
-        "add",
-        "add_any",
-        "sub",
-        "mul",
-        "div",
-        "square",
-        "integer_pow",
-        "pow",
-        "sqrt",
-        "rsqrt",
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log1p",
-        "tanh",
-        "erf",
-        "erfc",
-        "sin",
-        "cos",
-    ]
-)
+_ARITHMETIC = "add", "add_any", "sub", "mul", "div", "square", "integer_pow"
+_ROUNDS = *_ARITHMETIC, "pow", "sqrt", "sin", "cos"
+# A CPU has several approximations of each, and chooses by the width of its vectors.
+_APPROXIMATED = "rsqrt", "exp", "exp2", "expm1", "log", "log1p", "tanh", "erf", "erfc"
+_LANES = 16
+_ERF_IS_ONE = 3.74  # to two ulps of float32
 _HOLDS_JAXPRS = "jit", "scan", "cond", "while"
 # They only say how to differentiate or to batch what they hold.
 _WRAPPERS = "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2"
@@ -100,7 +84,9 @@ def _applied(primitive: Any, parameters: dict[str, Any], inputs: list[Any]) -> A
     if name in _HOLDS_JAXPRS:
         parameters = {key: _with_rounding(value) for key, value in parameters.items()}
     elif name == "logistic":
-        return _pinned(1 / _pinned(1 + _pinned(jnp.exp(-inputs[0]))))
+        return _pinned(1 / _pinned(1 + _approximated("exp", lax.exp, -inputs[0])))
+    elif name in _APPROXIMATED:
+        return _approximated(name, functools.partial(primitive.bind, **parameters), *inputs)
     elif name == "reduce_sum" and jnp.issubdtype(
         dtype := jax.typeof(inputs[0]).dtype, jnp.floating
     ):
@@ -111,6 +97,20 @@ def _applied(primitive: Any, parameters: dict[str, Any], inputs: list[Any]) -> A
     result = primitive.bind(*inputs, **primitive.get_bind_params(parameters))
     narrows = name == "convert_element_type" and jax.typeof(result).dtype.itemsize == 2
     return _pinned(result) if name in _ROUNDS or narrows else result
+
+
+def _approximated(name: str, function: Callable[[Array], Array], x: Array) -> Array:
+    def on_a_cpu(x: Array) -> Array:
+        if name == "rsqrt":
+            return 1 / _pinned(lax.sqrt(x))
+        if name == "erf" and x.dtype.itemsize < 8:  # they differ in where they reach one
+            return lax.select(abs(x) > _ERF_IS_ONE, lax.sign(x), function(x))
+        if x.ndim == 0 or x.shape[-1] % _LANES == 0:
+            return function(x)
+        in_whole_vectors = lax.optimization_barrier(pad_last(x, _LANES))
+        return lax.optimization_barrier(function(in_whole_vectors))[..., : x.shape[-1]]
+
+    return _pinned(lax.platform_dependent(jnp.asarray(x), cpu=on_a_cpu, default=function))
 
 
 def _with_rounding(parameter: Any) -> Any:
@@ -135,4 +135,5 @@ def _pinned(x: Any) -> Any:
     if dtype.itemsize < 4:
         return narrow(x, dtype)
     # An identity would be removed, so this drops one value: the least normal one.
-    return jnp.where(x == jnp.finfo(dtype).tiny, 0, x)
+    # `jnp.where` would be a call, which a CPU's programs do not fuse.
+    return lax.select(x == jnp.finfo(dtype).tiny, jnp.zeros_like(x), x)

@@ -1,15 +1,19 @@
 """Under `Precision(invariant=True)` a token has the same bits however it is computed."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax import lax
 
 import gatework as gw
+from gatework.layers.calls import COMPILER_OPTIONS
 from gatework.ops.exact_sum import exact_sum
+from gatework.ops.invariance import invariantly
 from gatework.precision import audit
 from tests.conftest import ON_GPU, on_gpu
 from tests.models.test_sharding import mesh_of
@@ -227,3 +231,28 @@ def test_an_exact_sum_has_no_order(count):
     if count > 16:
         assert_same(exact_sum(rng.permutation(terms.T), (0,)), total)
     assert np.isnan(exact_sum(np.where(np.arange(count) == 2, np.nan, terms), (1,))).all()
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    ("function", "exact"),
+    [
+        (lax.rsqrt, lambda x: x**-0.5),
+        (jnp.exp, np.exp),
+        (jnp.log, np.log),
+        (jnp.tanh, np.tanh),
+        (lax.erf, np.vectorize(math.erf)),
+        (jax.nn.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
+    ],
+)
+def test_a_function_has_the_same_bits_in_vectors_of_any_width(function, exact):
+    x = np.linspace(1.5, 4, 480, dtype=np.float32)
+
+    def repeated(x):
+        return invariantly(lambda x: function(x)[:, None] * jnp.ones(8), x)
+
+    # Generation has compiler options that `model(...)` cannot have.
+    whole = jax.jit(repeated, compiler_options=COMPILER_OPTIONS)(x)
+    for width in 1, 3, 12, 480:
+        assert_same(np.concatenate([*map(jax.jit(repeated), x.reshape(-1, width))]), whole)
+    np.testing.assert_allclose(whole[:, 0], exact(np.float64(x)), rtol=4e-7)
