@@ -134,6 +134,7 @@ def _pinned(x: Any) -> Any:
         return x
     if dtype.itemsize < 4:
         return narrow(x, dtype)
-    # An identity would be removed, so this drops one value: the least normal one.
-    # `jnp.where` would be a call, which a CPU's programs do not fuse.
-    return lax.select(x == jnp.finfo(dtype).tiny, jnp.zeros_like(x), x)
+    # An identity would be removed, so this turns one NaN into another. It does so in integers:
+    # LLVM moves a sum into a choice between floats, and there merges it with a product.
+    bits = lax.bitcast_convert_type(x, f"int{8 * dtype.itemsize}")
+    return lax.bitcast_convert_type(jnp.minimum(bits, jnp.iinfo(bits.dtype).max - 1), dtype)

@@ -127,7 +127,9 @@ def _in_equal_tiles(x: Array, weight: Weight) -> Array:
     @jax.checkpoint
     def every_tile(tiles: Array, weight: Weight) -> Array:
         dense = weight.dequantize(x.dtype) if isinstance(weight, Quantized) else weight
-        return lax.map(lambda tile: _dot(tile, dense), tiles)
+        if dense.shape[0] == 1:  # a CPU would sum in an order that follows its vectors' width
+            dense = jnp.pad(dense, ((0, 1), (0, 0)))
+        return lax.map(lambda tile: _dot(tile, dense), tiles)[..., : weight.shape[0]]
 
     # As in `_dot`, a dense copy is made only once x is ready.
     out = every_tile(*lax.optimization_barrier((tiles, weight)))

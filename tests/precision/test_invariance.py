@@ -23,6 +23,19 @@ INVARIANT = gw.Precision(invariant=True)
 TINY = [name for name in gw.models.PRESETS if name.startswith("tiny-")]
 # Deep enough to hold each kind of layer.
 DEPTHS = {"qwen3.5-9b": 4, "qwen3.5-35b-a3b": 4, "gemma-4-26b-a4b": 6, "lfm2-8b-a1b": 3}
+UNEVEN = {
+    "hidden_size": 192,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "head_dim": 24,
+    "linear_num_value_heads": 6,
+    "linear_num_key_heads": 3,
+    "intermediate_size": 200,
+    "moe_intermediate_size": 72,
+    "num_experts": 7,
+    "num_local_experts": 7,
+    "vocab_size": 203,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -124,7 +137,22 @@ def test_trained_models(name):
 )
 @pytest.mark.parametrize("way", ["plain", "draft", "prompt cache", "large batch"])
 def test_a_sampler_and_a_trainer_agree(preset, way):
-    model = model_of(preset)
+    assert_a_sampler_and_a_trainer_agree(model_of(preset), way)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "preset", ["tiny-qwen3.5-moe", "tiny-gemma4", "tiny-lfm2-moe", "tiny-granitemoe"]
+)
+def test_they_agree_in_float32_at_uneven_sizes(preset):
+    """A mean over a power of two is exact, and 16 bits round most differences away."""
+    config = gw.models.PRESETS[preset]
+    config = config | {name: size for name, size in UNEVEN.items() if name in config}
+    model = gw.from_config(config, dtype="float32", precision=INVARIANT)
+    assert_a_sampler_and_a_trainer_agree(model, "plain")
+
+
+def assert_a_sampler_and_a_trainer_agree(model, way):
     prompts = [np.tile(tokens_for(model, 3, seed=n), n).tolist() for n in (25, 2, 7)]
     options = {"max_new_tokens": 12, "eos": (), "seed": 0, "logprobs": 0}
     if way == "draft":
@@ -256,3 +284,20 @@ def test_a_function_has_the_same_bits_in_vectors_of_any_width(function, exact):
     for width in 1, 3, 12, 480:
         assert_same(np.concatenate([*map(jax.jit(repeated), x.reshape(-1, width))]), whole)
     np.testing.assert_allclose(whole[:, 0], exact(np.float64(x)), rtol=4e-7)
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("rows", [3, 960])
+def test_a_product_is_rounded_before_a_constant_is_added(rows):
+    x = np.random.default_rng(0).normal(size=(960 // rows, rows)).astype(np.float32)
+    affine = jax.jit(lambda x: invariantly(lambda x: x * 0.3 + 1e-5, x))
+    assert_same([*map(affine, x)], x * np.float32(0.3) + np.float32(1e-5))
+
+
+@pytest.mark.versions
+def test_a_product_with_one_output_is_the_same_in_generation():
+    x, weight = np.split(np.random.default_rng(0).normal(size=(41, 192)).astype(np.float32), [40])
+    product = functools.partial(invariantly, gw.ops.linear)
+    found = jax.jit(product, compiler_options=COMPILER_OPTIONS)(x, weight)
+    assert_same(found, jax.jit(product)(x, weight))
+    np.testing.assert_allclose(found, np.float64(x) @ weight.T, atol=2e-5)
