@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 COMMAND = "generate", "HuggingFaceTB/SmolLM2-135M-Instruct", "Why is the sky blue?"
-RUNS = 3
+RUNS = 9  # on a shared machine, one run may be a third off
 
 
 def timed(checkout):

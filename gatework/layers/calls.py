@@ -32,6 +32,8 @@ COMPILER_OPTIONS = {
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_autotune_level": 0,
     "xla_cpu_prefer_vector_width": 512,  # the sums of `ops.row_sums` are 16 lanes wide
+    # Layers of one kind are optimised once, before they are copied. They run as fast.
+    "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",
 }
 
 
