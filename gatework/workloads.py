@@ -15,7 +15,7 @@ from gatework.ops.attention import attention
 from gatework.ops.backends import Backend
 from gatework.ops.delta_journal import empty_journal, journaled_step
 from gatework.ops.fp8_linear import fp8_linear
-from gatework.ops.fusion import fused, fuses
+from gatework.ops.fusion import fused
 from gatework.ops.norm import rms_norm
 from gatework.ops.prepare_delta import prepare_delta
 
@@ -90,14 +90,14 @@ def _gated_product(x: Array, weight: Any, backend: Backend = "auto") -> Array:
         both = ops.linear(rms_norm(x, 1e-6).astype(x.dtype), weight, backend=backend)
         return graphs.swiglu(*jnp.split(both, 2, axis=-1))
 
-    return fused(backend, step) if fuses(backend) else step()
+    return fused(backend, step)
 
 
 def _normed_in_fp8(x: Array, weight: Any, backend: Backend = "auto") -> Array:
     def step() -> Array:
         return _in_fp8(rms_norm(x[None], 1e-6).astype(x.dtype), weight, backend=backend)
 
-    return fused(backend, step) if fuses(backend) else step()
+    return fused(backend, step)
 
 
 _with = functools.partial

@@ -27,7 +27,7 @@ from gatework.layers.placement import placement
 from gatework.layers.run import Run, Tap
 from gatework.ops import checks
 from gatework.ops.backends import Backend, compiled_apart, default_device, invariant
-from gatework.ops.fusion import fused, fuses
+from gatework.ops.fusion import fused
 
 type TokensLike = Int[ArrayLike, "B T"] | Float[ArrayLike, "B T hidden"]
 type Shared = dict[str, Visible]
@@ -238,7 +238,7 @@ def _run_layer(run: Run, layer: state.Flat[Any], *arrays: Any) -> Any:
     # A pass with no cache may be for a gradient, which would then run the layer twice.
     prefills = run.offsets is not None and run.length != 1 and run.tap is None and not run.mesh
     in_fp8 = any(map(is_fp8, run.precision.sites.values()))
-    return fused(run.backend, whole) if prefills and in_fp8 and fuses(run.backend) else whole()
+    return fused(run.backend, whole) if prefills and in_fp8 else whole()
 
 
 _traced_once = jax.jit(_run_layer)

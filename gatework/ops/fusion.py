@@ -41,7 +41,7 @@ def fuses(backend: Backend) -> bool:
 
 
 def fused[T](backend: Backend, function: Callable[[], T]) -> T:
-    """For a backend that `fuses`. Its derivative is that of the function as it was written."""
+    """`function()`, fused if the backend `fuses`. Its derivative is that of it as written."""
 
     def run(jaxpr: Any, constants: list[Any]) -> list[Array]:
         on_gpu, as_written = (functools.partial(f, jaxpr) for f in (_run, jax.core.eval_jaxpr))
@@ -49,6 +49,8 @@ def fused[T](backend: Backend, function: Callable[[], T]) -> T:
             return on_gpu(constants)
         return lax.platform_dependent(constants, cuda=on_gpu, default=as_written)
 
+    if not fuses(backend):
+        return function()
     if explaining.value:
         with fusing(True):
             return function()
