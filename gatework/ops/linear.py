@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, DTypeLike, Float
 
 from gatework.formats import Quantized
@@ -26,6 +25,7 @@ from gatework.ops.backends import (
 )
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 from gatework.ops.fusable import each_row
+from gatework.ops.rewriting import jvp_of_moving
 from gatework.ops.row_sums import Weight, multiply_and_sum
 from gatework.pallas_kernels.arrays import round_up
 
@@ -192,14 +192,4 @@ def _by_row(x: Array, weight: Weight) -> Array:
     return _unbatched(x, weight)
 
 
-@functools.partial(_by_row.defjvp, symbolic_zeros=True)
-def _derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    leaves, structure = jax.tree.flatten(primals)
-    moving = {n: t for n, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
-
-    def dot(moved: dict[int, Array]) -> Array:
-        return _dot(
-            *jax.tree.unflatten(structure, [moved.get(*leaf) for leaf in enumerate(leaves)])
-        )
-
-    return jax.jvp(dot, ({n: leaves[n] for n in moving},), (moving,))
+_by_row.defjvp(functools.partial(jvp_of_moving, _dot), symbolic_zeros=True)

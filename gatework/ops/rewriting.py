@@ -26,14 +26,20 @@ def rewritten[T](
 
     @functools.partial(derived.defjvp, symbolic_zeros=True)
     def _(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
-        inputs = primals[0]
-        moving = {n: t for n, t in enumerate(tangents[0]) if type(t) is not SymbolicZero}
-
-        def as_written(moved: dict[int, Array]) -> list[Array]:
-            return jax.core.eval_jaxpr(traced.jaxpr, [moved.get(*x) for x in enumerate(inputs)])
-
-        moved = {n: inputs[n] for n in moving}
-        return derived(*primals), jax.jvp(as_written, (moved,), (moving,))[1]
+        as_written = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
+        return derived(*primals), jvp_of_moving(as_written, primals[:1], tangents[:1])[1]
 
     results = run(traced.jaxpr, lax.stop_gradient(list(traced.consts)))
     return jax.tree.unflatten(jax.tree.structure(shapes), derived(list(traced.consts), results))
+
+
+def jvp_of_moving[T](function: Callable[..., T], primals: Any, tangents: Any) -> tuple[T, T]:
+    """`jax.jvp`, for a rule with symbolic zeros: an array that has one stays a constant."""
+    leaves, structure = jax.tree.flatten(primals)
+    moving = {n: t for n, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
+
+    def of_moved(moved: dict[int, Array]) -> T:
+        every = [moved.get(*leaf) for leaf in enumerate(leaves)]
+        return function(*jax.tree.unflatten(structure, every))
+
+    return jax.jvp(of_moved, ({n: leaves[n] for n in moving},), (moving,))
