@@ -6,8 +6,8 @@ import pytest
 
 import gatework as gw
 from gatework.generation import programs
-from gatework.layers import calls, decoder
-from gatework.ops import backends
+from gatework.layers import calls
+from gatework.ops import backends, fusion
 from tests import references
 from tests.conftest import ON_GPU, kernels_runnable, on_gpu
 from tests.ops.test_fusion import outside_kernels
@@ -133,7 +133,7 @@ def test_a_prefill_with_fp8_inputs_is_fused(monkeypatch, preset):
     # about as much as fp8 costs. What must hold is that it costs no more.
     errors, norms = [], []
     for fuses in True, False:
-        monkeypatch.setattr(decoder, "fuses", lambda _, fuses=fuses: fuses)
+        monkeypatch.setattr(fusion, "fuses", lambda _, fuses=fuses: fuses)
         jax.clear_caches()
         with kernels_runnable():
             errors.append(np.median(np.linalg.norm(prefill(model) - exact, axis=-1)))
