@@ -24,6 +24,7 @@ from gatework.layers.mesh import Split
 from gatework.layers.norm import RMSNorm
 from gatework.layers.run import Run
 from gatework.layers.weights import Blank
+from gatework.ops import delta_layer
 from gatework.ops.backends import Backend, invariant, on_a_gpu, portable
 from gatework.ops.convolution import History
 from gatework.ops.delta_journal import Journal, empty_journal, journaled_step
@@ -34,6 +35,7 @@ type Pending = tuple[Array, ...]  # `Inputs` without the queries, whose outputs 
 _TOKENS, _STATE, _ROWS = "batch - heads", "batch heads", "batch"
 _FEW_TOKENS = 16  # that a GPU takes sooner one by one than as a padded chunk
 _INPUTS = tuple(f"mixer.{name}" for name in ("queries", "keys", "values", "decay", "beta"))
+_INSIDE = *_INPUTS, "mixer.state", "mixer.heads"
 
 
 @jax.tree_util.register_dataclass
@@ -81,7 +83,7 @@ class DeltaCache(ByRow):
 class GatedDelta(nnx.Module):
     """`in_proj` gives q, k and v (which pass through `conv`), the output gate, beta and dt."""
 
-    sites = "mixer.in_proj.input", *_INPUTS, "mixer.state", "mixer.heads", "mixer.out.input"
+    sites = "mixer.in_proj.input", *_INSIDE, "mixer.out.input"
 
     def __init__(
         self, hidden: int, keys: tuple[int, int], values: tuple[int, int], width: int, eps: float
@@ -114,17 +116,38 @@ class GatedDelta(nnx.Module):
         self, x: Float[Array, "B T hidden"], cache: DeltaCache | None, run: Run
     ) -> tuple[Float[Array, "B T hidden"], DeltaCache]:
         cache = cache or self.init_cache(x.shape[0], 0, x.dtype)
-        split = self._split(run.mesh, cache.state.shape[0])
         packed = run.project("mixer.in_proj", self.in_proj, x)
         packed = self._split(run.mesh, x.shape[0]).constrain(packed, _ROWS)
-        projected = run.spread(packed)
+        out, cache = self._at_once(packed, cache, run) or self._in_turn(packed, cache, run)
+        return run.project("mixer.out", self.out, out.reshape(*x.shape[:2], -1)), cache
+
+    def _at_once(
+        self, packed: Array, cache: DeltaCache, run: Run
+    ) -> tuple[Array, DeltaCache] | None:
+        """One kernel for a token, unless something needs a value that it would hide."""
+        own = self._has_own_convolution and type(self.norm) is RMSNorm
+        plain = run.counts is None and run.mesh is None and not (cache.pending or cache.journal)
+        hides = run.precision.state != "float32" or any(map(run.wants, _INSIDE))
+        if run.length != 1 or hides or not (own and plain and on_a_gpu(run.backend)):
+            return None
+        settings = delta_layer.Settings(self.keys, self.norm.eps, self.norm.offset)
+        tables = self.conv.weight, self.a_log, self.dt_bias, self.norm.weight
+        weights = delta_layer.Weights(*(table[...] for table in tables))
+        arrays = packed, cache.conv.inputs, cache.state, weights
+        if cache.state.dtype != jnp.float32 or not delta_layer.has_kernel(settings, *arrays):
+            return None
+        out, history, state = delta_layer.layer_step(settings, *arrays, run.backend)
+        return out, dataclasses.replace(cache, conv=ConvCache(history), state=state)
+
+    def _in_turn(self, packed: Array, cache: DeltaCache, run: Run) -> tuple[Array, DeltaCache]:
+        split, projected = self._split(run.mesh, cache.state.shape[0]), run.spread(packed)
         inputs, history = self._inputs(projected, cache.conv.history, run, split)
         if any(map(run.wants, _INPUTS)):
             at_sites = (run.site(*pair, "spread") for pair in zip(_INPUTS, inputs, strict=True))
             inputs = Inputs(*at_sites).without_padding(run.counts)
         rule = functools.partial(_delta_rule, run.backend)
         mapped = split.map(rule, (_TOKENS, _STATE), (_TOKENS, _STATE))
-        before = cache.state.astype(wide(x.dtype))
+        before = cache.state.astype(wide(packed.dtype))
         pending, journal = cache.pending, cache.journal
         if journal is not None:
             token, places = [x.squeeze(1) for x in inputs], run.positions[:, 0]
@@ -141,10 +164,13 @@ class GatedDelta(nnx.Module):
         out = run.site("mixer.heads", out, "spread")
         gate = packed[..., self.parts[0] : sum(self.parts[:2])]
         out = self.norm(run.pack(out))
-        out = graphs.precise_swiglu(gate.reshape(out.shape), out).reshape(gate.shape)
+        out = graphs.precise_swiglu(gate.reshape(out.shape), out)
         conv = cache.conv.after(projected[..., : self.parts[0]], history, run)
-        out = run.project("mixer.out", self.out, out)
         return out, DeltaCache(conv, state, pending, cache.key_heads, journal)
+
+    @property
+    def _has_own_convolution(self) -> bool:
+        return type(self.conv) is Convolution and self.conv.bias is None
 
     def _inputs(
         self, projected: Array, history: History, run: Run, split: Split
@@ -152,7 +178,7 @@ class GatedDelta(nnx.Module):
         tables, keys, counts = (self.a_log[...], self.dt_bias[...]), self.keys, run.counts
         # Left to itself, XLA would split the history by heads too.
         by_rows = None if run.mesh is None else lambda qkv: split.constrain(qkv, _ROWS)
-        if type(self.conv) is Convolution and self.conv.bias is None:
+        if self._has_own_convolution:
             arrays = projected, history, self.conv.weight[...], *tables
             return prepare_delta(
                 *arrays, keys=keys, counts=counts, constrain=by_rows, backend=run.backend

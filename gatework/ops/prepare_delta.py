@@ -15,7 +15,7 @@ from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with
 from gatework.pallas_kernels.arrays import pad_last
 
 _EXPLAINED_AS = "delta_inputs"  # the name that `explain` gives its users
-_UNIT_EPS = 1e-6
+UNIT_EPS = 1e-6
 _KERNEL_SIZES = 32, 64, 128, 256
 _KERNEL_TOKENS = 32  # for each block
 
@@ -55,7 +55,7 @@ def prepare_delta(
     arrays = projected, history, taps, a_log, dt_bias, counts
     if constrain is not None:
         return _xla(keys, *arrays, constrain)
-    backend = if_able(backend, gpu=_limit(keys, *arrays))
+    backend = if_able(backend, gpu=gpu_limit(keys, *arrays))
     return dispatch(_EXPLAINED_AS, _IMPLEMENTATIONS, backend, keys, *arrays)
 
 
@@ -89,7 +89,7 @@ def from_convolved(
     return Inputs(q, k, v, g, beta).without_padding(counts)
 
 
-def _limit(keys: tuple[int, int], *arrays: Any) -> str | None:
+def gpu_limit(keys: tuple[int, int], *arrays: Any) -> str | None:
     (key_heads, size), taps, heads = keys, arrays[2], len(arrays[3])
     if size not in _KERNEL_SIZES or len(taps) != (2 * key_heads + heads) * size:
         return f"the kernel takes keys and values of one size among {_KERNEL_SIZES}"
@@ -126,7 +126,7 @@ def _gpu(
         rows = rows.reshape(-1, *rows.shape[2:])
     past, by_head = past.reshape(len(rows), width - 1, -1, size), taps.reshape(-1, size, width)
     few_tokens = kernels("gpu", "prepare_delta").few_tokens
-    *results, past = few_tokens(rows, past, by_head, *tables, eps=_UNIT_EPS)
+    *results, past = few_tokens(rows, past, by_head, *tables, eps=UNIT_EPS)
     inputs = Inputs(*(x.reshape(batch, -1, *x.shape[2:])[:, :length] for x in results))
     if length > tile or counts is not None:
         past = convolve(projected[..., :channels], history, taps, counts=counts)[1]
@@ -134,9 +134,9 @@ def _gpu(
 
 
 def _unit(x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-    return x * lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + _UNIT_EPS)
+    return x * lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + UNIT_EPS)
 
 
 _IMPLEMENTATIONS: Implementations[
     tuple[int, int], Array, Array, Array, Array, Array, Array | None, tuple[Inputs, History]
-] = [Kernel(AMPERE, _gpu, _limit, invariant=True), Plain(_xla, invariant=True)]
+] = [Kernel(AMPERE, _gpu, gpu_limit, invariant=True), Plain(_xla, invariant=True)]

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from gatework.pallas_kernels.gpu.hardware import fused, in_place, kernel, load_as
 from gatework.pallas_kernels.gpu.registers import (
     WARPS,
+    Layout,
     Ref,
     along,
     iota,
@@ -46,24 +47,19 @@ def few_tokens(
         own, values = pl.ds(first, WARPS), pl.ds(jnp.maximum(first - first_value, 0), WARPS)
 
         def by_head(ref: Ref) -> Array:
-            return load(ref.at[values], layout.reduce(1)).astype(jnp.float32)
+            return load(ref.at[values], layout.reduce(1))
 
         # For one token every load comes before the first store, so the block waits for memory once.
         rate, bias = map(by_head, table_refs)
         past = [history_ref.at[row, age, own] for age in range(width - 1)]
-        weights = [
-            load(taps_ref.at[own, :, tap], layout).astype(jnp.float32) for tap in range(width)
-        ]
+        weights = [load(taps_ref.at[own, :, tap], layout) for tap in range(width)]
 
         def token(t: Array | int, inputs: list[Array]) -> list[Array]:
             x_ref = projected_ref.at[row, t, pl.ds(first * size, WARPS * size)]
-            gates = (projected_ref.at[row, t, pl.ds(columns - n * count, count)] for n in (2, 1))
-            (strength, step), inputs = map(by_head, gates), [*inputs, load_as(x_ref, shape, layout)]
-            mixed = zero = zeros(shape, layout)
-            for tile, weight in zip(inputs, weights, strict=True):
-                mixed = fused(tile.astype(jnp.float32), weight, mixed, layout)
-            out = mixed * lax.logistic(mixed)
-            squares = fused(out, out, zero, layout).sum(axis=1)
+            ends = (projected_ref.at[row, t, pl.ds(columns - n * count, count)] for n in (2, 1))
+            (strength, step), inputs = map(by_head, ends), [*inputs, load_as(x_ref, shape, layout)]
+            out = activated(inputs, weights, layout)
+            squares = fused(out, out, zeros(shape, layout), layout).sum(axis=1)
             unit = out * along(0, lax.rsqrt(squares + eps), shape, layout)
             out = jnp.where(iota(shape, 0, layout) + first < first_value, unit, out)
             for ref, start in zip(out_refs, (0, first_value // 2, first_value), strict=True):
@@ -74,8 +70,9 @@ def few_tokens(
 
             @pl.when(first >= first_value)
             def _() -> None:
-                store(g_ref.at[row, t, values], -jnp.exp(rate) * _softplus(step + bias))
-                store(beta_ref.at[row, t, values], lax.logistic(strength))
+                g, beta = gates(strength, step, rate, bias)
+                store(g_ref.at[row, t, values], g)
+                store(beta_ref.at[row, t, values], beta)
 
             return inputs[1:]
 
@@ -97,6 +94,20 @@ def few_tokens(
         compiler_params=options(unsafe_no_auto_barriers=True),
     )(projected, taps, a_log, dt_bias)
     return *results, jax.freeze(history_ref)
+
+
+def activated(inputs: list[Array], taps: list[Array], layout: Layout) -> Array:
+    """The convolution and its SiLU, in float32."""
+    mixed = zeros(inputs[0].shape, layout)
+    for x, tap in zip(inputs, taps, strict=True):
+        mixed = fused(x.astype(jnp.float32), tap.astype(jnp.float32), mixed, layout)
+    return mixed * lax.logistic(mixed)
+
+
+def gates(*arrays: Array) -> tuple[Array, Array]:
+    """g and beta, from the last two parts of the projection, `a_log` and `dt_bias`."""
+    strength, step, rate, bias = (x.astype(jnp.float32) for x in arrays)
+    return -jnp.exp(rate) * _softplus(step + bias), lax.logistic(strength)
 
 
 def _softplus(x: Array) -> Array:
