@@ -1,8 +1,9 @@
 """The attention mixer."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +22,15 @@ from gatework.layers.pages import Pages
 from gatework.layers.rotary import Rotary
 from gatework.layers.run import Run
 from gatework.ops.attention import attention
+from gatework.ops.fusion import fuses
 from gatework.ops.norm import rms_norm
 from gatework.ops.pattern import mixed_by, pattern_of
+from gatework.ops.prepare_attention import Settings, has_kernel, prepare_attention
 
 type KeysAndValues = KVCache | Pages | None
+type Prepared = tuple[Float[Array, "B T H D"], Visible, KeysAndValues]
 
+_PREPARED = "mixer.queries", "mixer.keys", "mixer.values"
 _PATTERN, _BY_HEAD = "mixer.pattern", "batch heads"
 
 
@@ -100,23 +105,50 @@ class Attention(nnx.Module):
         q, keys_and_values = jnp.split(heads, [self.heads * (1 + self.gated)], axis=2)
         if self.gated:
             q, gate = jnp.unstack(q.reshape(*tokens, self.heads, 2, self.head_size), axis=3)
-        q = self.rotary(self.q_norm(q) if self.q_norm else q, run.positions)
-        q = run.site("mixer.queries", q, "spread")
-        if self.projects == "q":
-            seen = run.shared[self.kind]
-        else:
-            narrow = cache is not None and isinstance(cache.keys, Stored)
-            new = split.constrain(self._keys_and_values(keys_and_values, run, narrow), HEADS)
-            seen = Visible(new.keys, new.values, None, self.window)
-            if cache is not None:
-                seen, cache = cache.append(new, run, split)
-            if self.kind:
-                run.shared[self.kind] = seen
+        at_once = self._at_once(heads, cache, run)
+        q, seen, cache = at_once or self._in_turn(q, keys_and_values, cache, run, split)
+        if self.kind:
+            run.shared[self.kind] = seen
         attend = self._through_pattern if run.wants(_PATTERN) else self._fused
         out = run.site("mixer.heads", attend(q, seen, run, split), "spread")
         if self.gated:
             out = graphs.sigmoid_gate(gate, out, rounding=run.precision.rounding)
         return run.project("mixer.out", self.out, run.pack(out.reshape(*tokens, -1))), cache
+
+    def _at_once(self, heads: Array, cache: KeysAndValues, run: Run) -> Prepared | None:
+        """One kernel for a token, unless something needs a value that it would hide."""
+        norms = self.q_norm, self.k_norm
+        own = type(self.rotary) is Rotary and {*map(type, norms)} <= {RMSNorm, type(None)}
+        plain = run.length == 1 and run.counts is None and run.mesh is None and fuses(run.backend)
+        hides = run.precision.kv_cache is not None or any(map(run.wants, _PREPARED))
+        in_slots = isinstance(cache, KVCache) and cache.visible_as_stored()
+        if hides or not (own and plain and in_slots):
+            return None
+        assert isinstance(cache, KVCache) and run.offsets is not None
+        q_norm, k_norm = (None if norm is None else (norm.eps, norm.offset) for norm in norms)
+        turns = self.rotary.frequencies, self.rotary.gain
+        settings = Settings(self.heads, self.gated, q_norm, k_norm, self.value_eps, *turns)
+        weights = tuple(None if norm is None else norm.weight[...] for norm in norms)
+        arrays: Any = heads, cache.keys, cache.values, run.offsets, weights
+        if not has_kernel(settings, *arrays):
+            return None
+        q, keys, values = prepare_attention(settings, *arrays, backend=run.backend)
+        cache = dataclasses.replace(cache, keys=keys, values=values)
+        return q, cache.up_to(run.offsets), cache
+
+    def _in_turn(
+        self, q: Array, keys_and_values: Array, cache: KeysAndValues, run: Run, split: Split
+    ) -> Prepared:
+        q = self.rotary(self.q_norm(q) if self.q_norm else q, run.positions)
+        q = run.site("mixer.queries", q, "spread")
+        if self.projects == "q":
+            return q, run.shared[self.kind], cache
+        narrow = cache is not None and isinstance(cache.keys, Stored)
+        new = split.constrain(self._keys_and_values(keys_and_values, run, narrow), HEADS)
+        if cache is None:
+            return q, Visible(new.keys, new.values, None, self.window), None
+        seen, cache = cache.append(new, run, split)
+        return q, seen, cache
 
     def _fused(self, q: Array, seen: Visible, run: Run, split: Split) -> Float[Array, "B T H D"]:
         # backend="gpu" would refuse the shapes that only plain JAX takes.

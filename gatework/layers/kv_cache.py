@@ -66,6 +66,14 @@ class KVCache(ByRow):
         updated = self._written(new, run.positions, run)
         return Visible(updated.keys, updated.values, run.offsets, None), updated
 
+    def up_to(self, positions: Int32[Array, " B"]) -> Visible:
+        """For one token, which the cache already holds."""
+        return Visible(self.keys, self.values, positions, None)
+
+    def visible_as_stored(self) -> bool:
+        """Whether one more token needs only to be put in the slot of its position, modulo all."""
+        return not isinstance(self.keys, Stored)
+
     def _written(self, new: "KVCache", places: Int32[Array, "B T"], run: Run) -> Self:
         if run.counts is None and new.keys.shape[:2] == (1, 1):
             # A scatter would take three kernels. Only a row that has overflowed is out of range.
@@ -93,15 +101,20 @@ class Ring(KVCache):
         """A ring with more slots than its window still holds the window of an earlier token."""
         return jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, tokens), (0, 0), (0, 0))), self)
 
+    def up_to(self, positions: Int32[Array, " B"]) -> Visible:
+        """A full ring holds exactly that token's window, and attention ignores its order."""
+        return super().up_to(jnp.minimum(positions, self.keys.shape[1] - 1))
+
+    def visible_as_stored(self) -> bool:
+        return super().visible_as_stored() and self.keys.shape[1] <= self.window
+
     def append(self, new: KVCache, run: Run, split: Split) -> tuple[Visible, Self]:
         slots, offsets = self.keys.shape[1], run.offsets
         if offsets is None or slots < self.window:
             return super().append(new, run, split)
         updated = self._written(new, run.positions % slots, run)
         if run.length == 1 and slots == self.window and not invariant.value:
-            # The ring now holds exactly this token's window, and attention ignores its order.
-            last = jnp.minimum(offsets, slots - 1)
-            return Visible(updated.keys, updated.values, last, None), updated
+            return updated.up_to(offsets), updated
 
         # Early queries need entries that this piece overwrote. So they get the old ring in order,
         # and the piece after it.

@@ -4,11 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int32
 
-from gatework.formats.floats import wide
+from gatework.ops.prepare_attention import rotated
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +21,4 @@ class Rotary:
     def __call__(
         self, x: Float[Array, "B T H D"], positions: Int32[Array, "#B T"]
     ) -> Float[Array, "B T H D"]:
-        pairs, dtype = len(self.frequencies), wide(x.dtype)
-        angles = positions[..., None, None].astype(dtype) * np.array(self.frequencies, dtype)
-        cos, sin = self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
-        first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
-        turned = first * cos - second * sin, second * cos + first * sin
-        return jnp.concatenate([*(half.astype(x.dtype) for half in turned), rest], axis=-1)
+        return rotated(x, positions, self.frequencies, self.gain)

@@ -37,6 +37,71 @@ def test_a_fused_step_agrees_with_plain_jax(preset):
     references.assert_close(found, two_steps(gw.replace(model, backend="xla")), 1e-5)
 
 
+WIDE_HEADS = {
+    "tiny-qwen3.5": {"head_dim": 256} | dict.fromkeys(HEADS, 128),
+    "tiny-gemma4": {"head_dim": 64, "global_head_dim": 128, "sliding_window": 3},
+    "tiny-llama": {"head_dim": 64},
+}
+
+
+def with_wide_heads(preset, **options):
+    return gw.from_config(gw.models.PRESETS[preset] | WIDE_HEADS[preset], **options)
+
+
+@pytest.fixture
+def as_on_a_hopper(monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(backends, "why_not_hopper", lambda: None)
+    elif reason := backends.why_not_hopper():
+        pytest.skip(reason)
+
+
+def mixer_kernels(model, **options):
+    def step(model):
+        return model.extend(np.int32([[5]]), model.init_cache(1, 16), check=False, **options)
+
+    counts = outside_kernels(step, model)
+    return counts["delta_layer_kernel"], counts["attention_inputs_kernel"]
+
+
+@pytest.mark.parametrize("preset", WIDE_HEADS)
+@pytest.mark.parametrize("batch", [1, 3] if ON_GPU else [1])
+def test_the_kernels_of_a_whole_mixer_agree_with_plain_jax(as_on_a_hopper, preset, batch):
+    """The rows have their own lengths, and Gemma's ring wraps."""
+    model = with_wide_heads(preset, dtype="float32", backend="xla")
+    tokens = np.random.default_rng(0).integers(256, size=(batch, 7))
+    mask = np.arange(5) < np.array([5, 1, 4])[:batch, None]
+    cache = model.extend(tokens[:, :5], model.init_cache(batch, 16), mask=mask)[1]
+
+    def steps(model):
+        after = model.extend(tokens[:, 5:6], cache)[1]
+        return jax.tree.leaves(model.extend(tokens[:, 6:], after))
+
+    with kernels_runnable():
+        found = steps(fast := gw.replace(model, backend="gpu"))
+        assert mixer_kernels(fast)[1]
+    for actual, expected in zip(found, steps(model), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, (1, 1)),
+        ({"sites": {"layers.0.mixer.decay": "bfloat16"}}, (0, 1)),
+        ({"sites": {"layers.*.mixer.keys": "mxfp4"}}, (0, 0)),
+        ({"state": "bfloat16"}, (0, 1)),
+        ({"kv_cache": "float8_e4m3fn"}, (1, 0)),
+        ({"patch": {"layers.0.mixer.heads": lambda x: -x}}, (0, 1)),
+        ({"patch": {"layers.1.mixer.queries": lambda x: -x}}, (1, 0)),
+    ],
+)
+def test_only_a_layer_with_a_site_inside_gives_up_its_kernel(as_on_a_hopper, change, expected):
+    policy = gw.Precision(**{name: x for name, x in change.items() if name != "patch"})
+    model = jax.eval_shape(lambda: with_wide_heads("tiny-qwen3.5", backend="xla", precision=policy))
+    assert mixer_kernels(gw.replace(model, backend="gpu"), patch=change.get("patch")) == expected
+
+
 def test_a_policy_and_a_patch_act_on_a_fused_step():
     policy = gw.Precision(sites={"layers.0.mixer": "bfloat16", "layers.1.ffn.down.input": "mxfp4"})
     model = widened("tiny-llama", dtype="float32", quantize="q8_0", precision=policy)
