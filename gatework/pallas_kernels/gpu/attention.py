@@ -6,7 +6,8 @@ may be only 8 wide. One warpgroup fetches tiles of keys and of values in turn, a
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
 from gatework.formats.packed import FORMATS
-from gatework.pallas_kernels.arrays import pad_last
+from gatework.pallas_kernels.arrays import added, pad_last
 from gatework.pallas_kernels.gpu import copies
 from gatework.pallas_kernels.gpu.hardware import (
     interpreting,
@@ -45,6 +46,7 @@ _KEYS = 64  # in a tile
 _MOST_QUERIES, _MOST_SUMS = 64, 8192  # for a block; its sums are 64 registers a thread
 _RING_BYTES, _FEWEST_STAGES, _MOST_STAGES = 96 * 1024, 3, 8  # two blocks fit an SM
 _MOST_SPLITS = 66  # more cost the merge what they save
+_FEW_SPLITS, _SHORT_CACHE = 4, 1024  # for up to so many keys, more would not pay for a kernel
 _HIDDEN = -1e30  # finite, so that a tile in which a query sees nothing gives no NaN
 
 
@@ -68,7 +70,8 @@ def _tuning(q: Float[Array, "B T H D"], key_heads: int, slots: int, key_bytes: i
     most = min(_MOST_QUERIES, pl.next_power_of_2(_MOST_SUMS // size + 1) // 2)
     queries = min(max(pl.next_power_of_2(wanted), TILE_ROWS), most)
     blocks = batch * key_heads * pl.cdiv(wanted, queries)
-    splits = min(max(sm_count() // blocks, 1), pl.cdiv(slots, _KEYS), _MOST_SPLITS)
+    most = _FEW_SPLITS if slots <= _SHORT_CACHE else _MOST_SPLITS
+    splits = min(max(sm_count() // blocks, 1), pl.cdiv(slots, _KEYS), most)
     tile, others = _KEYS * size * key_bytes, queries * (size + _KEYS) * q.dtype.itemsize
     stages = min(max(_RING_BYTES // tile, _FEWEST_STAGES), _MOST_STAGES)
     return Tuning(queries, splits, min(stages, (shared_bytes() - others) // tile))
@@ -106,10 +109,12 @@ def _attention(
     )
     tuning = tuning._replace(splits=1) if in_order else tuning
     rows = q.reshape(batch, length, key_heads, group, size).swapaxes(1, 2)
-    rows = pad_last(rows.reshape(batch, key_heads, -1, size), tuning.queries, 1)
+    rows = rows.reshape(batch, key_heads, -1, size)
+    if not copies.is_short(rows) or interpreting():  # `copies` moves a few rows unpadded
+        rows = pad_last(rows, tuning.queries, 1)
     outs, logsumexps = _in_splits(rows, k, v, offsets, pages, work, tuning)
     out = outs[0] if tuning.splits == 1 else _merged(outs, logsumexps)
-    out = out.swapaxes(-1, -2).reshape(rows.shape)[:, :, : length * group]
+    out = out.swapaxes(-1, -2).reshape(batch, key_heads, -1, size)[:, :, : length * group]
     out = out.reshape(batch, key_heads, length, group, size).swapaxes(1, 2)
     out = out.reshape(*q.shape[:3], 2, -1).swapaxes(3, 4) if coded else out
     return out.reshape(q.shape).astype(q.dtype)
@@ -122,19 +127,23 @@ over_pages = launcher(by_row=0)(_attention)
 def _merged(
     outs: Float[Array, "splits blocks D queries"], logsumexps: Float[Array, "splits blocks queries"]
 ) -> Float[Array, "blocks D queries"]:
-    """The splits' results, added in order. XLA would take three kernels."""
+    """The splits' results, added in order. XLA fuses that into what follows, if they are few."""
     splits, blocks, size, _ = outs.shape
+
+    def merged(parts: Any, logs: Any, spread: Callable[[Array], Array]) -> Array:
+        best = functools.reduce(jnp.maximum, logs)
+        shares = [jnp.exp(log - best) for log in logs]
+        return added(map(jnp.multiply, parts, map(spread, shares))) * spread(1 / added(shares))
 
     def merge_splits_kernel(outs_ref: Ref, logsumexps_ref: Ref, merged_ref: Ref) -> None:
         block, part = lax.axis_index("block"), pl.ds(lax.axis_index("part") * _KEYS, _KEYS)
         logs = [load(logsumexps_ref.at[n, block], _WGMMA.reduce(0)) for n in range(splits)]
         parts = [load(outs_ref.at[n, block, part], _WGMMA) for n in range(splits)]
-        best, shape = functools.reduce(jnp.maximum, logs), parts[0].shape
-        shares = [jnp.exp(log - best) for log in logs]
-        terms = (x * along(1, share, shape, _WGMMA) for x, share in zip(parts, shares, strict=True))
-        scale = along(1, 1 / functools.reduce(jnp.add, shares), shape, _WGMMA)
-        store(merged_ref.at[block, part], functools.reduce(jnp.add, terms) * scale)
+        spread = functools.partial(along, 1, shape=parts[0].shape, layout=_WGMMA)
+        store(merged_ref.at[block, part], merged(parts, logs, spread))
 
+    if splits <= _FEW_SPLITS:
+        return merged(outs, logsumexps[:, :, None], lambda share: share)
     return kernel(
         merge_splits_kernel,
         out_type=jax.ShapeDtypeStruct(outs.shape[1:], outs.dtype),
@@ -155,7 +164,7 @@ def _in_splits(
 ) -> tuple[Float[Array, "splits blocks D queries"], Float[Array, "splits blocks queries"]]:
     batch, key_heads, _, size = q.shape
     (length, group, slots, scale, window), (queries, splits, stages) = work, tuning
-    tiles, shape, words = q.shape[2] // queries, (_KEYS, queries), k.shape[2] // key_heads
+    tiles, shape, words = pl.cdiv(q.shape[2], queries), (_KEYS, queries), k.shape[2] // key_heads
 
     def attention_kernel(
         q_ref: Ref, k_ref: Ref, v_ref: Ref, offsets_ref: Ref, pages_ref: Ref | None, *refs: Ref
@@ -223,6 +232,8 @@ def _in_splits(
         def _() -> None:
             copies.fetch(q_ref, (row, head, pl.ds(first_query, queries)), q_smem, q_loaded)
             plgpu.barrier_wait(q_loaded)
+            if copies.is_short(q_ref):
+                copies.commit()
             best = zeros((queries,), _WGMMA.reduce(0)) + _HIDDEN
             running = best, zeros(shape), zeros((size, queries))
             best, masses, out = lax.fori_loop(0, steps, absorb, running)
