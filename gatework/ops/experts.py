@@ -15,12 +15,12 @@ from gatework.formats.floats import wide
 from gatework.ops import checks
 from gatework.ops.backends import AMPERE, TPU, Backend, invariant, kernels, order_of_sums
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
-from gatework.ops.fusable import each_row
+from gatework.ops.fusable import each_row, mixed_rows
 from gatework.ops.linear import MOST_PADDING, product, tpu_limit
 from gatework.ops.route import Routing
 from gatework.ops.row_sums import Weight, multiply_and_sum
 from gatework.ops.tiles import Chosen, by_expert, for_kernel, kernel_tiling, tiling, worth_sorting
-from gatework.pallas_kernels.arrays import added, round_up
+from gatework.pallas_kernels.arrays import round_up
 
 type Activation = Callable[[Array, Array], Array]
 
@@ -131,23 +131,13 @@ def _gpu(settings: _Settings, *arrays: Any) -> Array:
 def _unsorted(
     settings: _Settings, x: Array, indices: Array, weights: Array, gate_up: Weight, down: Weight
 ) -> Array:
-    """A kernel reads each pair's expert. The sum is written out, so that `fusion` takes it."""
-    rows, k, absent = (
-        x.reshape(-1, x.shape[-1]),
-        indices.shape[-1],
-        0.0 if settings.shard else jnp.nan,
-    )
-    indices, weights = indices.reshape(-1, k), weights.reshape(-1, k)
+    """A kernel reads each pair's expert, and a second sums over a token's pairs."""
+    rows, k = x.reshape(-1, x.shape[-1]), indices.shape[-1]
+    indices, shares = indices.reshape(-1, k), weights.reshape(-1, k).astype(jnp.float32)
     both = each_row(rows, gate_up, indices, x.dtype).reshape(indices.size, -1)
     hidden = settings.activation(*jnp.split(both, 2, axis=-1)).astype(x.dtype)
-    outputs = each_row(hidden, down, indices.reshape(-1, 1), jnp.float32).reshape(len(rows), k, -1)
-
-    def term(place: int) -> Array:
-        own = (lax.slice_in_dim(y, place, place + 1, axis=1) for y in (indices, weights, outputs))
-        index, weight, output = (y.reshape(len(rows), -1) for y in own)
-        return jnp.where((index >= 0) & (index < down.shape[0]), output * weight, absent)
-
-    return added(map(term, range(k))).astype(x.dtype).reshape(x.shape)
+    absent = 0.0 if settings.shard else jnp.nan
+    return mixed_rows(hidden, down, indices, shares, absent).reshape(x.shape)
 
 
 @with_gradient_of(_xla)

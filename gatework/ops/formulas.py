@@ -52,7 +52,7 @@ def prologue_of(x: Value) -> Prologue | None:
 
     writer = _Writer(read)
     has_sum = writer.formula(x).has_sum
-    is_ready = all(_within(value)[0].array is not None for value in arrays)
+    is_ready = all(within(value)[0].array is not None for value in arrays)
     pays = has_sum or (rows.shape and is_ready and len(writer.terms) > 1)
     if not pays or any(value.type.dtype == bool for value in arrays):
         return None
@@ -134,9 +134,9 @@ class _Rows(NamedTuple):
         return value.type.size * (math.prod(value.type.shape[:-1]) == 1)
 
     def within(self, value: Value) -> tuple[Value, int]:
-        """As `_within`, for each row."""
+        """As the function `within`, for each row."""
         if not self.shape:
-            return _within(value)
+            return within(value)
         if value.array is None and (call := value.maker) and call.name == "split":
             [whole], sizes = call.inputs, call.equation.params["sizes"]
             by_columns = call.equation.params["axis"] == len(self.shape) == whole.type.ndim - 1
@@ -181,20 +181,20 @@ def _is_on_elements(call: Call, live: set[Value]) -> bool:
 def _halves(split: Call, product: Value) -> bool:
     whole, sizes = split.inputs[0], [2 * half.type.shape[-1] for half in split.outputs]
     along_outputs = split.equation.params["axis"] == whole.type.ndim - 1
-    return along_outputs and sizes == [product.type.shape[-1]] * 2 and _within(whole)[0] is product
+    return along_outputs and sizes == [product.type.shape[-1]] * 2 and within(whole)[0] is product
 
 
-def _within(value: Value) -> tuple[Value, int]:
+def within(value: Value) -> tuple[Value, int]:
     """The array that holds these elements side by side, and where they begin."""
     if value.array is not None or not (call := value.maker) or not is_simple(call.equation):
         return value, 0
     source, parameters = call.inputs[0], call.equation.params
     if call.name in _SAME_ORDER and source.type.size == value.type.size:
-        return _within(source)
+        return within(source)
     if call.name != "slice" or set(parameters["strides"] or ()) - {1}:
         return value, 0
     corners = parameters["start_indices"], [end - 1 for end in parameters["limit_indices"]]
-    whole, start = _within(source)
+    whole, start = within(source)
     first, last = (start + int(np.ravel_multi_index(at, source.type.shape)) for at in corners)
     aligned = first == last or first % _ALIGNMENT == 0
     return (whole, first) if aligned and last - first + 1 == value.type.size else (value, 0)

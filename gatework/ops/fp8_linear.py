@@ -52,7 +52,7 @@ def _gpu(settings: _Settings, x: Array, weight: Weight) -> Array:
     if size < x.shape[-1]:  # a prologue gives whole rows
         [out] = kernels("gpu", "products.fp8").fused_rows([x], weight, **options)
     else:
-        out = fusable("products.fp8", x, weight, takes_epilogue=False, **options)
+        out = fusable("products.fp8", x, weight, by_row=False, **options)
     return out.reshape(*x.shape[:-1], -1)
 
 

@@ -17,7 +17,7 @@ class Fusable(NamedTuple):
     file: str  # of kernels, which has a `fused_rows`
     structure: Any  # the pytree of x and the other arguments
     settings: tuple[tuple[str, Hashable], ...]
-    takes_epilogue: bool
+    by_row: bool  # only such a kernel takes an epilogue, and the following weight
 
     def run(self, inputs: list[Array], *others: Any, **formulas: Any) -> tuple[Array, ...]:
         """`inputs` are x alone, or the arrays of the formula `before`."""
@@ -28,8 +28,8 @@ class Fusable(NamedTuple):
 by_name: dict[str, Fusable] = {}
 
 
-def fusable(file: str, *arrays: Any, takes_epilogue: bool, **settings: Hashable) -> Array:
-    product = Fusable(file, jax.tree.structure(arrays), tuple(settings.items()), takes_epilogue)
+def fusable(file: str, *arrays: Any, by_row: bool, **settings: Hashable) -> Array:
+    product = Fusable(file, jax.tree.structure(arrays), tuple(settings.items()), by_row)
     return _named(product)(*arrays)
 
 
@@ -40,7 +40,20 @@ def each_row(
     dtype: DTypeLike,
 ) -> Float[Array, "tokens k out"]:
     """An expert out of range is read as the nearest. With no `experts`, a token takes the first."""
-    return fusable("products", x, stack, experts, takes_epilogue=True, dtype=jnp.dtype(dtype))
+    arrays = x, stack, experts, None
+    return fusable("products", *arrays, by_row=True, dtype=jnp.dtype(dtype))
+
+
+def mixed_rows(
+    x: Float[Array, "tokens*k in"],
+    stack: Weight,
+    experts: Int32[Array, "tokens k"],
+    shares: Float[Array, "tokens k"],
+    absent: float,
+) -> Float[Array, "tokens 1 out"]:
+    """Each pair's product times its share, summed. An expert out of range adds `absent`."""
+    settings = {"dtype": x.dtype, "absent": str(absent)}  # NaN would not equal itself
+    return fusable("products", x, stack, experts, shares, by_row=True, **settings)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ Many tokens gain from it where they are rounded to fp8: that takes a norm or an 
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, MutableMapping
 from typing import Any
@@ -27,11 +28,12 @@ from gatework.ops.backends import (
     portable,
 )
 from gatework.ops.dataflow import Call, Value, flattened, inside
-from gatework.ops.formulas import epilogue_of, is_simple, prologue_of
+from gatework.ops.formulas import epilogue_of, is_simple, prologue_of, within
 from gatework.ops.rewriting import rewritten
 
 # For one row, every block computes the prologue. A larger one is better as a kernel of its own.
 _MOST_VECTORS, _MOST_TERMS = 4, 64
+_LARGE_BYTES = 2**22  # of a weight that is worth asking for ahead of time
 
 _known_contents: MutableMapping[Any, tuple[bool, bool]] = weakref.WeakKeyDictionary()
 
@@ -60,21 +62,21 @@ def fused[T](backend: Backend, function: Callable[[], T]) -> T:
 def _run(jaxpr: Any, constants: list[Any]) -> list[Array]:
     calls, results = flattened(jaxpr, constants, _opens)
     order = {call: index for index, call in enumerate([*calls, None])}
+    following = dict(itertools.pairwise(call for call in calls if _is_product(call.equation)))
     for call in calls:  # a simple call runs only if something still needs its result
         if _is_product(call.equation):
-            _run_product(call, order)
+            _run_product(call, order, following.get(call))
         elif not is_simple(call.equation):
             call.run()
     return [value.computed() for value in results]
 
 
-def _run_product(call: Call, order: dict[Call | None, int]) -> None:
-    kernel = fusable.by_name[call.equation.params["name"]]
-    x, *others = kernel.structure.unflatten(call.inputs)
+def _run_product(call: Call, order: dict[Call | None, int], following: Call | None) -> None:
+    kernel, (x, *others) = _arguments(call)
     others = jax.tree.map(Value.computed, others)
     before, sources, kept = prologue_of(x) or (None, [x], [])
     [product] = call.outputs
-    after, result = (kernel.takes_epilogue and epilogue_of(product, order)) or (None, product)
+    after, result = (kernel.by_row and epilogue_of(product, order)) or (None, product)
     inputs, earlier = [value.computed() for value in sources], []
     with call.in_scope():
         if before:
@@ -83,10 +85,25 @@ def _run_product(call: Call, order: dict[Call | None, int]) -> None:
             if is_large and x.type.size == x.type.shape[-1]:
                 row, *earlier = kernels("gpu", "vectors").evaluate(before, x.type.size, inputs)
                 before, inputs = None, [row[None]]
-        formulas = {name: f for name, f in {"before": before, "after": after}.items() if f}
-        arrays = *kernel.run(inputs, *others, **formulas), *earlier
+        weight = _large_weight(following) if following and kernel.by_row else None
+        given = {"before": before, "after": after, "following": weight}
+        extras = {name: extra for name, extra in given.items() if extra is not None}
+        arrays = *kernel.run(inputs, *others, **extras), *earlier
         for value, array in zip([result, *kept], arrays, strict=True):
             value.array = array.reshape(value.type.shape)
+
+
+def _arguments(product: Call) -> tuple[fusable.Fusable, Any]:
+    kernel = fusable.by_name[product.equation.params["name"]]
+    return kernel, kernel.structure.unflatten(product.inputs)
+
+
+def _large_weight(product: Call) -> Array | None:
+    """Its matrix or codes, if they exist already. Which experts it will read is not known yet."""
+    weight = jax.tree.leaves(_arguments(product)[1][1])[0]
+    stored, size = within(weight)[0].array, weight.type.size * weight.type.dtype.itemsize
+    suits = stored is not None and weight.type.shape[0] == 1 and size >= _LARGE_BYTES
+    return weight.computed() if suits else None
 
 
 def _is_product(equation: Any) -> bool:

@@ -70,7 +70,7 @@ def feed_forward(x, branch, scale, gate_up, down):
                 (None, "float16"),
                 *((f, "bfloat16") for f in (None, "q8_0", "affine4")),
             ]
-            for sizes in ((2816, 2112), (4096, 12288), (8192, 64))
+            for sizes in ((2816, 2112), (4096, 12288), (8192, 64), (8192, 2112), (128, 20032))
         ),
         *(pytest.param(format, "bfloat16", 4352, 2304, marks=on_gpu) for format in OTHER_FORMATS),
     ],
@@ -95,7 +95,7 @@ def test_a_feed_forward_network_is_two_kernels(format, dtype, hidden, inner):
 
 
 @pytest.mark.exhaustive
-def test_a_mixture_ends_in_one_kernel_with_the_next_norm():
+def test_a_mixture_and_the_next_product_are_three_kernels():
     x, routing, *experts = expert_inputs((1,), 8, k=6, width=128, inner=16)
     scale, weight = random("float32", (128,), (9, 128))
 
@@ -107,10 +107,29 @@ def test_a_mixture_ends_in_one_kernel_with_the_next_norm():
         out = (run := in_one_step(layer))(x, *routing)
         unknown = run(x, jnp.asarray(routing.indices).at[0, 3].set(8), routing.weights)
         counts = outside_kernels(run, x, *routing)
-    assert (counts["row_product_kernel"], counts["formula_kernel"], counts["add"]) == (3, 1, 0)
+    assert (counts["row_product_kernel"], counts["formula_kernel"], counts["add"]) == (3, 0, 0)
     mixed = references.experts(x, *routing, *experts)
     assert_close(out, normed(f64(x) + mixed, scale) @ f64(weight).T, 2e-6)
     assert np.isnan(unknown).all()
+
+
+@pytest.mark.exhaustive
+def test_a_norm_of_many_vectors_is_a_kernel_of_its_own():
+    *xs, scale, weight = random("float32", *[(1, 1, 128)] * 5, (128,), (9, 128))
+    run = in_one_step(lambda xs: linear(scaled_norm(sum(xs), scale, 1e-6, 1.0, "gpu"), weight))
+    with kernels_runnable():
+        out, counts = run(xs), outside_kernels(run, xs)
+    assert (counts["row_product_kernel"], counts["formula_kernel"], counts["add"]) == (1, 1, 0)
+    assert_close(out, normed(sum(map(f64, xs)), scale) @ f64(weight).T, 2e-6)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("format", "hidden", "inner"), [(None, 384, 37), ("affine4", 1152, 192)])
+def test_workers_take_slabs_in_turn(monkeypatch, format, hidden, inner):
+    monkeypatch.setattr("gatework.pallas_kernels.gpu.products.cuts._STAYING_OUTPUTS", 1)
+    jax.clear_caches()
+    test_a_feed_forward_network_is_two_kernels(format, "bfloat16", hidden, inner)
+    jax.clear_caches()
 
 
 def by_halves(y):

@@ -16,6 +16,7 @@ from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
+from jaxtyping import Array
 
 from gatework import internals
 from gatework.pallas_kernels.gpu import ptx
@@ -73,6 +74,21 @@ def fetch(
         ptx.run(_ARRIVE, "r", [arith.trunci(first.type, barrier)])
 
     start(buffer, scalars)
+
+
+def prefetch(source: Ref, index: Array, size: int) -> None:
+    """Asks the L2 cache for one piece of `size` bytes. Only a Hopper's TMA can."""
+    if interpreting() or not is_hopper():
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WG_SPLAT(),) * 2)
+    def ask(_: Any, *scalars: Any) -> None:
+        base, index = (x.registers.item() for x in scalars)
+        with mgpu.single_thread(scope=mgpu.ThreadSubset.WARPGROUP):
+            start = ptx.times_plus(arith.extui(base.type, index), size, base)
+            ptx.run(f"cp.async.bulk.prefetch.L2.global [$0], {size};", "l", [start])
+
+    ask(internals.address_of(source), index)
 
 
 def finish_fetching() -> None:

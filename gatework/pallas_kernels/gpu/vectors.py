@@ -15,7 +15,16 @@ from jaxtyping import Array, Shaped
 from gatework.pallas_kernels.formula import Formula, Read
 from gatework.pallas_kernels.gpu import pairs
 from gatework.pallas_kernels.gpu.hardware import kernel
-from gatework.pallas_kernels.gpu.registers import LANES, WARPS, Layout, Ref, load, options, store
+from gatework.pallas_kernels.gpu.registers import (
+    LANES,
+    WARPS,
+    Layout,
+    Ref,
+    load,
+    options,
+    store,
+    tiled,
+)
 
 type Vectors = list[Shaped[Array, " size"]]
 
@@ -43,7 +52,9 @@ def results(formula: Formula, reads: dict[Read, Array], size: int) -> Vectors:
 
 
 def _layout(size: int) -> Layout:
-    return plgpu.Layout.WG_STRIDED((size,), vec_size=math.gcd(size // (WARPS * LANES), 8))
+    """As `WG_STRIDED`, whose sums Mosaic refuses in a block of several warpgroups."""
+    vector = math.gcd(size // (WARPS * LANES), 8)
+    return tiled(((WARPS * LANES * vector,), (LANES * vector,), (vector,)), warps=-3, lanes=(-2,))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -1,7 +1,7 @@
 """Dot products of what each lane holds, with the warp's `mma.sync` instruction.
 
-It multiplies the weights of every quad (four lanes) by the x of every quad. Only the diagonal is
-needed, and that still takes half the instructions of scalar multiplies.
+It multiplies the weights of every quad (four lanes) by the x of every quad. Only eight of those
+products are needed, and that still takes far fewer instructions than scalar multiplies.
 """
 
 from collections.abc import Sequence
@@ -12,14 +12,15 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxlib.mlir.dialects import arith, vector
 from jaxtyping import Array, BFloat16, Float32
 
 from gatework import internals
-from gatework.pallas_kernels.gpu.ptx import int32, multiply_add
+from gatework.pallas_kernels.gpu.ptx import divided, int32, multiply_add
 from gatework.pallas_kernels.gpu.registers import LANES, Layout
 
 QUAD = 4
+GROUPS = 8  # side by side in a warp, at most: each has a column of the result
 _TWO_ONES = 0x3F803F80  # in bfloat16
 
 type _Pairs = list[ir.Value]  # bfloat16 values, two to a register
@@ -34,7 +35,7 @@ def group_sums(
 ) -> tuple[Float32[Array, "outputs groups tiles"], Float32[Array, "outputs groups tiles"]]:
     """The sums of weight * x, and of x, over each group and all slots, begun from `zeros`.
 
-    A lane holds one tile, and a group has up to four. Each gets the sums of its whole group.
+    A lane holds one tile, and a group has up to four. One gets its sums, and the others zero.
     """
     shape, reduced = weights[0].shape[:3], layout.reduce(3)
     result = plgpu.ShapeDtypeStruct(shape, np.dtype("float32"), layout=reduced)
@@ -67,29 +68,31 @@ def _array(values: list[ir.Value], shape: tuple[int, ...], layout: Layout) -> mg
 
 
 def _dots(rows: list[_Pairs], starts: list[ir.Value], x: _Pairs, tiles: int) -> list[ir.Value]:
-    lane = arith.remui(utils.thread_idx(), int32(LANES))
-    quad, within = arith.divui(lane, int32(QUAD)), arith.remui(lane, int32(QUAD))
+    """The instruction sums over a whole quad, which may hold several groups.
+
+    Then as many quads hold the same x, for other outputs, and each keeps one group's part of it.
+    """
+    quad, within = divided(divided(utils.thread_idx(), LANES)[1], QUAD)
+    (kept_group, place), (group, tile) = divided(quad, 2 * tiles), divided(within, tiles)
+    masked = [arith.select(_equal(group, kept_group), pair, int32(0)) for pair in x]
     # A quad's lanes hold two columns each of its row of results.
-    holder = arith.addi(arith.subi(lane, within), arith.divui(quad, int32(2)))
-    odd = arith.cmpi(arith.CmpIPredicate.eq, arith.remui(quad, int32(2)), int32(1))
+    holder, odd = divided(place, 2)
 
-    def diagonal(even_column: ir.Value, odd_column: ir.Value) -> ir.Value:
-        operands = [arith.select(odd, odd_column, even_column), holder]
-        fetch = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
-        return llvm.inline_asm(even_column.type, operands, fetch, "=f,f,r", has_side_effects=True)
+    def own(even_column: ir.Value, odd_column: ir.Value) -> ir.Value:
+        column = arith.select(_equal(odd, int32(1)), odd_column, even_column)
+        return arith.select(_equal(tile, holder), column, mgpu.c(0, column.type))
 
-    sums: list[ir.Value] = []
-    for group in range(QUAD // tiles):  # the instruction sums over a whole quad
-        mine = arith.cmpi(arith.CmpIPredicate.eq, arith.divui(within, int32(tiles)), int32(group))
-        masked = [arith.select(mine, pair, int32(0)) for pair in x]
-        found = []
-        for first in range(0, len(rows), 2):
-            second = min(first + 1, len(rows) - 1)
-            begun = [starts[first]] * 2 + [starts[second]] * 2
-            results = _multiply(rows[first], rows[second], masked, begun)
-            found += [diagonal(*results[:2]), diagonal(*results[2:])][: len(rows) - first]
-        sums = [arith.select(mine, *pair) for pair in zip(found, sums or found, strict=True)]
-    return sums
+    sums = []
+    for first in range(0, len(rows), 2):
+        second = min(first + 1, len(rows) - 1)
+        begun = [starts[first]] * 2 + [starts[second]] * 2
+        results = _multiply(rows[first], rows[second], masked, begun)
+        sums += [own(*results[:2]), own(*results[2:])]
+    return sums[: len(rows)]
+
+
+def _equal(a: ir.Value, b: ir.Value) -> ir.Value:
+    return arith.cmpi(arith.CmpIPredicate.eq, a, b)
 
 
 def _multiply(upper: _Pairs, lower: _Pairs, x: _Pairs, results: list[ir.Value]) -> list[ir.Value]:

@@ -7,20 +7,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, DTypeLike, Float, Shaped
 
 from gatework.formats import Quantized
 from gatework.formats.bitwise import from_bits
-from gatework.formats.packing import TILE_WORDS
+from gatework.formats.packing import RUN, TILE_WORDS
 from gatework.pallas_kernels.arrays import added
 from gatework.pallas_kernels.gpu.hardware import interpreting
 from gatework.pallas_kernels.gpu.products.dequantize import elements, fp4_in_bfloat16, plus_power
 from gatework.pallas_kernels.gpu.products.factors import scale_and_bias
 from gatework.pallas_kernels.gpu.products.tiling import Stack, is_sliced
-from gatework.pallas_kernels.gpu.products.warp_mma import QUAD, group_sums
+from gatework.pallas_kernels.gpu.products.warp_mma import GROUPS, QUAD, group_sums
 from gatework.pallas_kernels.gpu.registers import LANES, WARPS, Layout, Ref, load, tiled, zeros
 
-_TENSOR_CORE_OUTPUTS = 8192  # with fewer, there are too few waves of blocks for them to pay
 _MOST_REPEATED = 0.15  # the share of a row that its last window may load again
 _FP4_POWER = 126  # `fp4_in_bfloat16` gives an element over two to this power
 
@@ -42,9 +41,11 @@ class Window(NamedTuple):
     layout: Layout
 
     @staticmethod
-    def within(outputs: int, groups: int, tiles: int, each: int, by_outputs: bool) -> "Window":
-        """With `by_outputs` no sum crosses warps, which spares a long-lived block its barriers."""
-        side_by_side = min(LANES // tiles, 1 << groups.bit_length() - 1)
+    def within(
+        outputs: int, groups: int, tiles: int, lanes: int, each: int, by_outputs: bool
+    ) -> "Window":
+        """Up to `lanes` of a warp share an output. With `by_outputs`, no sum crosses warps."""
+        side_by_side = min(lanes // tiles, 1 << groups.bit_length() - 1)
         in_a_warp = LANES // (side_by_side * tiles), side_by_side, tiles, TILE_WORDS
         # Warps split the columns if that comes out nearly even, and otherwise the outputs.
         span = WARPS * side_by_side
@@ -81,6 +82,19 @@ class Window(NamedTuple):
         return zeros(self.shape[:3], self.layout.reduce(3))
 
 
+def lanes_for(weight: Stack, dtype: DTypeLike) -> int:
+    """The most lanes of a warp that may share an output, where x has this dtype."""
+    if isinstance(weight, Quantized) and integers_on_tensor_cores(weight, dtype):
+        return GROUPS * weight.group_size // RUN
+    return LANES
+
+
+def integers_on_tensor_cores(weight: Quantized, dtype: DTypeLike) -> bool:
+    """With 4-bit weights, scalar arithmetic is slower than memory."""
+    suits = weight.bits == 4 and weight.packed_format.integers and dtype == jnp.bfloat16
+    return suits and RUN <= weight.group_size <= QUAD * RUN
+
+
 def tile_sums(
     window: Window, weight: Stack, loaded: Loaded, x_ref: Ref
 ) -> Float[Array, "outputs groups tiles"]:
@@ -96,7 +110,6 @@ def tile_sums(
         for kind in loaded.factors
     ]
     format, count = weight.packed_format, len(factors[0])
-    # With 4-bit weights scalar arithmetic is slower than memory, so they use the tensor cores.
     suits = weight.bits == 4 and x_ref.dtype == jnp.bfloat16 and not interpreting()
     if suits and not format.integers and (len(factors) == 1 or window.shape[2] % QUAD == 0):
         return _fp4_on_tensor_cores(window, weight, words, xs, factors)
@@ -104,9 +117,8 @@ def tile_sums(
         [x.astype(jnp.float32) for x in scale_and_bias(weight, [f[n % len(f)] for f in factors])]
         for n in range(count)
     ]
-    suits = suits and format.basic and format.has_biases and window.shape[2] > 1
-    if suits and weight.shape[1] >= _TENSOR_CORE_OUTPUTS:
-        return _on_tensor_cores(window, words, xs, *groups[0])
+    if integers_on_tensor_cores(weight, x_ref.dtype) and not interpreting():
+        return _on_tensor_cores(window, weight, words, xs, groups[0])
     slots = elements(words, format, window.layout)
     products = [values * x for values, x in zip(slots, wide, strict=True)]
     by_group = zip(itertools.batched(products, len(xs) // count), groups, strict=True)
@@ -118,13 +130,14 @@ def tile_sums(
 
 
 def _on_tensor_cores(
-    window: Window, words: Array, xs: list[Array], scale: Array, bias: Array
+    window: Window, weight: Quantized, words: Array, xs: list[Array], factors: list[Array]
 ) -> Float[Array, "outputs groups tiles"]:
     raised = [plus_power(words, shift, 4, "bfloat16", window.layout) for shift in range(0, 16, 4)]
-    # A false dependency. Otherwise ptxas loads these two last, and waits for memory twice.
-    start, tiles = scale * 0 * bias, window.shape[2]
+    # A false dependency. Otherwise ptxas loads the factors last, and waits for memory twice.
+    start, tiles = factors[0] * 0 * factors[-1], weight.group_size // RUN
     sums, totals = group_sums([slot for slot, _ in raised], xs, start, window.layout, tiles)
-    return ((sums - totals * raised[0][1]) * scale + totals * bias) * (1 / tiles)
+    sums = (sums - totals * (raised[0][1] + weight.packed_format.zero_code)) * factors[0]
+    return sums + totals * factors[1] if len(factors) > 1 else sums
 
 
 def _fp4_on_tensor_cores(
@@ -140,5 +153,5 @@ def _fp4_on_tensor_cores(
     slots = slots if taken else [slot * 2.0**_FP4_POWER for slot in slots]
     slots = [slot * spread[n * len(spread) // len(slots)] for n, slot in enumerate(slots)]
     sums = group_sums(slots, xs, window.zeros(), window.layout, QUAD)[0]
-    sums *= 2.0 ** (taken and _FP4_POWER - taken) / QUAD
+    sums *= 2.0 ** (taken and _FP4_POWER - taken)
     return sums * factors[1][0] if weight.outer else sums
