@@ -13,6 +13,7 @@ from benchmarks.workloads import (
     DELTA_HEADS,
     TOP_EXPERTS,
     Attention,
+    AttentionInputs,
     Delta,
     DeltaGradient,
     DeltaLayer,
@@ -20,12 +21,14 @@ from benchmarks.workloads import (
     Linear,
     Route,
     Sample,
+    WholeDeltaLayer,
     chosen,
 )
 from gatework import ops
 from gatework.formats import Quantized
-from gatework.ops import backends
-from gatework.ops.attention import attention
+from gatework.ops import backends, prepare_attention
+from gatework.ops.attention import _cudnn, _Settings, attention
+from gatework.ops.delta_layer import Settings, Weights, layer_step
 from gatework.ops.fusable import each_row
 from gatework.ops.prepare_delta import prepare_delta
 from gatework.ops.tiles import for_kernel, worth_sorting
@@ -80,6 +83,40 @@ def delta_layer(work, backend, projected, history, *rest):
     return results, timed(in_place, projected, rest[:-1])[1]
 
 
+def whole_delta_layer(work, backend, projected, history, *rest):
+    if backend == "tpu" or (backend == "gpu" and backends.why_not_hopper()):
+        return None
+    history, state = jax.new_ref(history), jax.new_ref(rest[3])
+    settings, weights = Settings(DELTA_HEADS[::2], work.eps, 0.0), Weights(*rest[:3], rest[4])
+
+    @jax.jit
+    def in_place(x, weights):
+        arrays = x, history[...], state[...], weights
+        out, history[...], state[...] = layer_step(settings, *arrays, backend)
+        return out
+
+    results = in_place(projected, weights), state[...]
+    return results, timed(in_place, projected, weights)[1]
+
+
+def attention_inputs(work, backend, projected, keys, values, *rest):
+    if backend == "tpu":
+        return None
+    keys, values = jax.new_ref(keys), jax.new_ref(values)
+    settings = prepare_attention.Settings(
+        *(getattr(work, name) for name in prepare_attention.Settings._fields)
+    )
+    call = functools.partial(prepare_attention.prepare_attention, settings, backend=backend)
+
+    @jax.jit
+    def in_place(x, rest):
+        q, keys[...], values[...] = call(x, keys[...], values[...], *rest)
+        return q
+
+    results = in_place(projected, rest), keys[...], values[...]
+    return results, timed(in_place, projected, rest)[1]
+
+
 def route(work, backend, *inputs):
     def call(logits, bias):
         return ops.route(logits, TOP_EXPERTS, score="sigmoid", bias=bias, backend=backend)
@@ -123,6 +160,8 @@ def attend(work, backend, *inputs):
     def call(q, k, v, offsets):
         if backend != "cuDNN":
             return [attention(q, k, v, offsets, scale=work.scale, backend=backend)]
+        if work.queries > 1:  # its causal mask cannot follow a cache, so that takes two calls
+            return [_cudnn(_Settings(work.scale, None), q, k, v, offsets, None)]
         lengths = {
             "query_seq_lengths": jnp.ones_like(offsets),
             "key_value_seq_lengths": offsets + 1,
@@ -134,9 +173,11 @@ def attend(work, backend, *inputs):
 
 FORMS = {
     Attention: attend,
+    AttentionInputs: attention_inputs,
     Delta: delta,
     DeltaGradient: delta_gradient,
     DeltaLayer: delta_layer,
+    WholeDeltaLayer: whole_delta_layer,
     Route: route,
     Sample: sample,
     Linear: linear,

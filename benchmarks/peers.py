@@ -19,6 +19,7 @@ from benchmarks.workloads import (
     Linear,
     Route,
     Sample,
+    WholeDeltaLayer,
     chosen,
 )
 
@@ -71,6 +72,14 @@ def fla_layer(work, projected, window, taps, a_log, dt_bias, state):
     )
 
 
+def fla_whole_layer(work, projected, *arrays):
+    from fla.modules.norm.fused_norm_gate import rms_norm_gated
+
+    out, state = fla_layer(work, projected, *arrays[:-1])
+    gate = projected[..., len(arrays[1]) : -2 * DELTA_HEADS[1]].view(out.shape)
+    return rms_norm_gated(out, gate, arrays[-1], None, eps=work.eps), state
+
+
 def torch_route(work, logits, bias):
     scores = logits.sigmoid()
     indices = (scores + bias).topk(TOP_EXPERTS).indices
@@ -105,6 +114,7 @@ PEERS = {
     Delta: {"fla-core": fla},
     DeltaGradient: {"fla-core": fla},
     DeltaLayer: {"fla-core": fla_layer},
+    WholeDeltaLayer: {"fla-core": fla_whole_layer},
     Route: {"torch": torch_route},
     Sample: {"torch": torch_sample, "flashinfer-python": flashinfer_sample},
     Linear: {"torch": cublas},

@@ -98,6 +98,25 @@ class DeltaLayer:
     tolerance = 5e-3
 
 
+@dataclasses.dataclass
+class WholeDeltaLayer(DeltaLayer):
+    """On to its gated norm."""
+
+    eps = 1e-6
+
+    @property
+    def name(self):
+        return f"delta layer's step with its norm, batch {self.batch}"
+
+    def inputs(self):
+        return *super().inputs(), bfloat16_normal(np.random.default_rng(2), DELTA_HEADS[3])
+
+    def error(self, inputs, results):
+        arrays = *inputs[:2], inputs[5], *inputs[2:5], inputs[6]
+        out, _, state = references.delta_layer(*arrays, DELTA_HEADS[0], self.eps)
+        return max(map(references.relative_error, results, (out, state)))
+
+
 def checked_heads(q, k, v, g, beta, state):
     per_token = (x[-1:, :, ENDS] for x in (v, g, beta))
     return *(x[-1:, :, [0, -1]] for x in (q, k)), *per_token, state[-1:, ENDS]
@@ -250,15 +269,17 @@ class Grouped:
 
 @dataclasses.dataclass
 class Attention:
-    """One query for each row, over a full cache. The heads are Qwen3.5-9B's."""
+    """A row's last queries, over a full cache. The heads are Qwen3.5-9B's."""
 
     batch: int
     keys: int
+    queries: int = 1
     heads: tuple[int, int, int] = (16, 4, 256)
 
     @property
     def name(self):
-        return f"attention for one query, batch {self.batch}, {self.keys} keys"
+        queries = "one query" if self.queries == 1 else f"{self.queries} queries"
+        return f"attention for {queries}, batch {self.batch}, {self.keys} keys"
 
     @property
     def scale(self):
@@ -267,8 +288,8 @@ class Attention:
     def inputs(self):
         rng, (heads, key_heads, size) = np.random.default_rng(0), self.heads
         k, v = (bfloat16_normal(rng, self.batch, self.keys, key_heads, size) for _ in "kv")
-        offsets = np.full(self.batch, self.keys - 1, np.int32)
-        return bfloat16_normal(rng, self.batch, 1, heads, size), k, v, offsets
+        offsets = np.full(self.batch, self.keys - self.queries, np.int32)
+        return bfloat16_normal(rng, self.batch, self.queries, heads, size), k, v, offsets
 
     def bytes_moved(self, inputs):
         return sum(x.nbytes for x in inputs) + inputs[0].nbytes
@@ -281,10 +302,37 @@ class Attention:
     tolerance = 5e-3
 
 
+@dataclasses.dataclass
+class AttentionInputs:
+    """Qwen3.5-9B's norms and rotation of one token, and its place in the cache."""
+
+    name = "attention's inputs, batch 1"
+    heads, gated, q_norm, k_norm, value_eps, gain = 16, True, (1e-6, 1.0), (1e-6, 1.0), None, 1.0
+    frequencies = tuple(1e7 ** (-n / 32) for n in range(32))
+
+    def inputs(self):
+        shapes = (1, 1, 40, 256), (1, 256, 4, 256), (1, 256, 4, 256), (256,), (256,)
+        rng = np.random.default_rng(0)
+        arrays = [bfloat16_normal(rng, *shape) for shape in shapes]
+        return *arrays[:3], np.int32([100]), tuple(arrays[3:])
+
+    def bytes_moved(self, inputs):
+        return 2 * 24 * inputs[4][0].nbytes
+
+    def error(self, inputs, results):
+        exact = references.attention_inputs(self, *inputs)
+        return max(map(references.worst_error, results, exact))
+
+    tolerance = 5e-3
+
+
 WORKLOADS = [
     Attention(1, 256),
     Attention(1, 32768),
     Attention(128, 1024),
+    Attention(1, 1024, 64),
+    Attention(1, 32768, 64),
+    AttentionInputs(),
     Delta(1, 8192),
     Delta(4, 4096),
     DeltaGradient(1, 8192),
@@ -292,6 +340,8 @@ WORKLOADS = [
     Delta(64, 1),
     DeltaLayer(1),
     DeltaLayer(64),
+    WholeDeltaLayer(1),
+    WholeDeltaLayer(8),
     Route(1),
     Route(8192),
     Sample(1, 50),

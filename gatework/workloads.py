@@ -11,6 +11,7 @@ from jaxtyping import Array
 from gatework import graphs, ops
 from gatework.formats.scaled import Scaled
 from gatework.formats.schemes import quantize_array, scheme
+from gatework.ops import delta_layer, prepare_attention
 from gatework.ops.attention import attention
 from gatework.ops.backends import Backend
 from gatework.ops.delta_journal import empty_journal, journaled_step
@@ -54,6 +55,21 @@ def _delta_step() -> tuple[Array, ...]:
 def _delta_inputs() -> tuple[Array, ...]:
     tables = (_normal(seed, 32, dtype="float32") for seed in (3, 4))
     return _normal(0, 8, 1, 12352), _normal(1, 8, 3, 8192), _normal(2, 8192, 1, 4), *tables
+
+
+def _delta_layer() -> tuple[Any, ...]:
+    projected, history, *weights = _delta_inputs()
+    return (
+        projected,
+        history,
+        _delta_step()[5],
+        delta_layer.Weights._make((*weights, _normal(6, 128))),
+    )
+
+
+def _attention_inputs() -> tuple[Any, ...]:
+    cache, weights = (_normal(n, 8, 16, 4, 256) for n in (1, 2)), (_normal(3, 256), _normal(4, 256))
+    return _normal(0, 8, 1, 40, 256), *cache, 5 * jnp.arange(8), weights
 
 
 def _attention(queries: int, keys: int) -> tuple[Array | None, ...]:
@@ -104,6 +120,9 @@ _with = functools.partial
 _in_fp8 = _with(fp8_linear, format=Scaled("float8_e4m3fn"), out_dtype="bfloat16", backend="auto")
 _attend = _with(attention, scale=128**-0.5)
 _mix = _with(ops.experts, activation=graphs.swiglu)
+_layer_step = _with(delta_layer.layer_step, delta_layer.Settings((16, 128), 1e-6, 0.0))
+_NORM, _FREQUENCIES = (1e-6, 1.0), tuple(1e7 ** (-n / 32) for n in range(32))
+_HEADS = prepare_attention.Settings(16, True, _NORM, _NORM, None, _FREQUENCIES, 1.0)
 WORKLOADS = {
     "route": Workload(_with(ops.route, k=8), _with(_logits, 512, 256)),
     "sample": Workload(_with(_sample, top_k=50), _with(_logits, 64, 248320)),
@@ -112,10 +131,14 @@ WORKLOADS = {
     "gated_delta, a batch": Workload(ops.gated_delta, _with(_delta, 4, 512)),
     "gated_delta_step": Workload(ops.gated_delta_step, _delta_step),
     "gated_delta_step, with a journal": Workload(_journaled, _delta_step),
+    "gated_delta_step, a whole layer": Workload(_layer_step, _delta_layer),
     "delta_inputs": Workload(_with(prepare_delta, keys=(16, 128)), _delta_inputs),
     "attention": Workload(_attend, _with(_attention, 2048, 2048)),
     "attention, its gradient": Workload(_attention_gradient, _with(_attention, 2048, 2048)),
     "attention, one query": Workload(_attend, _with(_attention, 1, 8192)),
+    "attention_inputs": Workload(
+        _with(prepare_attention.prepare_attention, _HEADS), _attention_inputs
+    ),
     "linear": Workload(ops.linear, _with(_linear, "q8_0", 16)),
     "linear, one row": Workload(ops.linear, _with(_linear, "q8_0", 1)),
     "linear, affine4": Workload(ops.linear, _with(_linear, "affine4", 16)),

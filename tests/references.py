@@ -177,6 +177,15 @@ def convolved_token(projected, history, taps, a_log, dt_bias, key_heads):
     return q, k, v, g, sigmoid(strength), window[:, 1:]
 
 
+def delta_layer(projected, history, state, taps, a_log, dt_bias, scale, key_heads, eps):
+    """Gives the gated, normed heads, the next history and the next state."""
+    *inputs, after = convolved_token(projected, history, taps, a_log, dt_bias, key_heads)
+    out, state = gated_delta(*inputs, state)[:2]
+    out *= f64(scale) / np.sqrt((out * out).mean(axis=-1, keepdims=True) + eps)
+    gate = f64(projected)[..., len(taps) : -2 * len(a_log)].reshape(out.shape)
+    return out * gate * sigmoid(gate), after, state
+
+
 def experts(x, indices, weights, gate_up, down):
     x, out = f64(x), np.zeros(np.shape(x))
     for place in np.ndindex(np.shape(indices)):
@@ -185,6 +194,28 @@ def experts(x, indices, weights, gate_up, down):
             f64(down[indices[place]]) @ (gate * sigmoid(gate) * up)
         )
     return out
+
+
+def attention_inputs(settings, projected, keys, values, positions, weights):
+    def normed(x, eps):
+        return x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + eps)
+
+    def prepared(x, norm, weight):
+        x = normed(x, norm[0]) * (norm[1] + f64(weight)) if norm else x
+        turns = np.exp(1j * positions[:, None, None, None] * np.array(settings.frequencies))
+        pairs = len(settings.frequencies)
+        z = (x[..., :pairs] + 1j * x[..., pairs : 2 * pairs]) * turns * settings.gain
+        return np.concatenate([z.real, z.imag, x[..., 2 * pairs :]], axis=-1)
+
+    x, keys, values, stride = f64(projected), f64(keys), f64(values), 1 + settings.gated
+    first, count = settings.heads * stride, keys.shape[2]
+    k, v = prepared(x[:, :, first : first + count], settings.k_norm, weights[1]), x[:, :, -count:]
+    for row, position in enumerate(positions):
+        keys[row, position % keys.shape[1]] = k[row, 0]
+        values[row, position % keys.shape[1]] = (
+            normed(v[row, 0], settings.value_eps) if settings.value_eps else v[row, 0]
+        )
+    return prepared(x[:, :, :first:stride], settings.q_norm, weights[0]), keys, values
 
 
 def attention(q, k, v, offsets, scale, window=None):

@@ -6,7 +6,7 @@ import jax
 from jaxtyping import Array, Float
 
 from gatework.formats.rounding import narrow, widen
-from gatework.ops.backends import HOPPER, Backend, invariant, kernels
+from gatework.ops.backends import AMPERE, HOPPER, Backend, invariant, kernels
 from gatework.ops.convolution import History
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
 from gatework.ops.gated_delta import gated_delta_step
@@ -46,7 +46,7 @@ def layer_step(
 
 def has_kernel(settings: Settings, *arrays: Any) -> bool:
     """Without one, the separate ops may still have theirs."""
-    return not (HOPPER.why_absent() or _IMPLEMENTATIONS[0].limit(settings, *arrays))
+    return not _IMPLEMENTATIONS[0].limit(settings, *arrays)
 
 
 def _gated(projected: Array, weights: Weights, out: Array) -> Array:
@@ -80,6 +80,8 @@ def _gpu(
 def _limit(
     settings: Settings, projected: Array, history: Array, state: Array, weights: Weights
 ) -> str | None:
+    if HOPPER.why_absent() and not AMPERE.why_absent():
+        return "the kernel needs a Hopper"
     if state.shape[2:] != (_KERNEL_SIZE, _KERNEL_SIZE):
         return f"the kernel takes keys and values of size {_KERNEL_SIZE}"
     if state.shape[1] > _KERNEL_GROUP * settings.keys[0]:

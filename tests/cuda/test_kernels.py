@@ -7,8 +7,10 @@ import re
 import jax
 import pytest
 
+import gatework as gw
 from gatework import ops
 from gatework.formats.stored import store
+from gatework.generation.programs import logits_of
 from gatework.layers.calls import COMPILER_OPTIONS
 from gatework.ops.attention import attention
 from gatework.ops.fusion import fused
@@ -45,12 +47,12 @@ def workload(name):
 
 
 OF_WORKLOADS = (
-    "gated_delta_step, with a journal",
+    *("gated_delta_step, with a journal", "gated_delta_step, a whole layer", "attention_inputs"),
     *("linear, in a fused step", "linear, fp8 inputs", "linear, fp8 inputs from a norm"),
 )
 SPILLED = {"delta 4x4096": 48, "attention gradients of 256": 64}  # bytes
 CASES = {name: case for name, case in TPU_CASES.items() if "attention" not in name} | {
-    **{f"linear {format} 1": linear(format, 1) for format in ("affine3", "q6_k", "nvfp4")},
+    **{f"linear {format} 1": linear(format, 1) for format in ("affine3", "q4_k", "q6_k", "nvfp4")},
     "linear q4_k 16": linear("q4_k", 16),
     "linear affine3 2048": linear("affine3", 2048),
     "linear fp8 2048": linear("fp8", 2048),
@@ -135,6 +137,22 @@ def test_a_decoding_delta_layer_is_two_kernels_that_write_in_place():
     code = lowered.compile(COMPILER_OPTIONS).as_text()
     assert code.count('custom_call_target="mosaic') == 2
     assert not re.search(r"kind=k(Loop|Input)| copy\(", code)
+
+
+def test_a_token_takes_a_hybrid_model_no_kernel_of_xla_but_a_merge():
+    config = gw.models.PRESETS["qwen3.5-9b"] | {"num_hidden_layers": 4, "vocab_size": 4096}
+    model = jax.eval_shape(lambda: gw.from_config(config, dtype="bfloat16"))
+    cache = jax.eval_shape(lambda model: model.init_cache(1, 1024), model)
+
+    def step(model, cache, token):
+        return logits_of(model, cache, token, None)
+
+    arrays = placed((model, cache, spec(1, 1, dtype="int32")), h100())
+    code = jax.jit(step, donate_argnums=1).lower(*arrays).compile(COMPILER_OPTIONS).as_text()
+    code = code[code.index("\nENTRY") :]
+    assert code.count('custom_call_target="mosaic') == 4 * 4 + 3 + 2 + 1
+    assert len(re.findall(r" fusion\(.*layers\.\d", code)) == 1
+    assert not re.search(r"= (f32|bf16)\S* copy\(", code)
 
 
 def test_no_kernel_is_given_a_slice_in_place():

@@ -22,16 +22,15 @@ FURTHER = (
     *("linear q4_k 16", "linear affine3 2048", "experts bfloat16 65536", "sample largest"),
     *("formula", "linear nvfp4 1"),
 )
+# A prefill's attention is cuDNN's, and the last needs a Hopper.
+LEFT_OUT = "attention", "attention, its gradient", "gated_delta_step, a whole layer"
 MOST_SPILLED = 160  # bytes
 HOPPER_ALONE = r"wgmma|cp\.async\.bulk|setmaxnreg|barrier\.cluster|mapa"
 
 
 def compile_for(capability):
     lower_as(capability)
-    # A prefill's attention is cuDNN's.
-    own = (
-        w for name, w in WORKLOADS.items() if name not in ("attention", "attention, its gradient")
-    )
+    own = (work for name, work in WORKLOADS.items() if name not in LEFT_OUT)
     calls = [(w.call, jax.eval_shape(w.arrays), {}) for w in own]
     calls += [*map(CASES.get, FURTHER), delta_gradient(1, 128, 2, 4, 64, 64)]
     for op, arrays, options in calls:

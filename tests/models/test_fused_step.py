@@ -48,14 +48,6 @@ def with_wide_heads(preset, **options):
     return gw.from_config(gw.models.PRESETS[preset] | WIDE_HEADS[preset], **options)
 
 
-@pytest.fixture
-def as_on_a_hopper(monkeypatch):
-    if not ON_GPU:
-        monkeypatch.setattr(backends, "why_not_hopper", lambda: None)
-    elif reason := backends.why_not_hopper():
-        pytest.skip(reason)
-
-
 def mixer_kernels(model, **options):
     def step(model):
         return model.extend(np.int32([[5]]), model.init_cache(1, 16), check=False, **options)
@@ -66,7 +58,7 @@ def mixer_kernels(model, **options):
 
 @pytest.mark.parametrize("preset", WIDE_HEADS)
 @pytest.mark.parametrize("batch", [1, 3] if ON_GPU else [1])
-def test_the_kernels_of_a_whole_mixer_agree_with_plain_jax(as_on_a_hopper, preset, batch):
+def test_the_kernels_of_a_whole_mixer_agree_with_plain_jax(preset, batch):
     """The rows have their own lengths, and Gemma's ring wraps."""
     model = with_wide_heads(preset, dtype="float32", backend="xla")
     tokens = np.random.default_rng(0).integers(256, size=(batch, 7))
@@ -96,7 +88,8 @@ def test_the_kernels_of_a_whole_mixer_agree_with_plain_jax(as_on_a_hopper, prese
         ({"patch": {"layers.1.mixer.queries": lambda x: -x}}, (1, 0)),
     ],
 )
-def test_only_a_layer_with_a_site_inside_gives_up_its_kernel(as_on_a_hopper, change, expected):
+@pytest.mark.skipif(ON_GPU and bool(backends.why_not_hopper()), reason="needs a Hopper GPU")
+def test_only_a_layer_with_a_site_inside_gives_up_its_kernel(change, expected):
     policy = gw.Precision(**{name: x for name, x in change.items() if name != "patch"})
     model = jax.eval_shape(lambda: with_wide_heads("tiny-qwen3.5", backend="xla", precision=policy))
     assert mixer_kernels(gw.replace(model, backend="gpu"), patch=change.get("patch")) == expected

@@ -9,7 +9,7 @@ from gatework.ops import backends
 from gatework.ops.delta_layer import Settings, Weights, layer_step
 from gatework.ops.explain import explain
 from tests import references
-from tests.conftest import ON_GPU, further, in_all_versions, kernels_runnable
+from tests.conftest import ON_GPU, further, in_all_versions, kernels_runnable, on_gpu
 from tests.references import delta_layer_inputs, f64
 
 EPS, OFFSET = 1e-3, 1.0
@@ -37,12 +37,8 @@ def flat(backend, key_heads, projected, history, state, *weights):
     return layer_step(settings, projected, history, state, Weights(*weights), backend)
 
 
-def exact(key_heads, projected, history, state, taps, a_log, dt_bias, norm):
-    *inputs, after = references.convolved_token(projected, history, taps, a_log, dt_bias, key_heads)
-    out, state = references.gated_delta(*inputs, state)[:2]
-    out *= (OFFSET + f64(norm)) / np.sqrt((out * out).mean(axis=-1, keepdims=True) + EPS)
-    gate = f64(projected)[..., len(taps) : -2 * len(a_log)].reshape(out.shape)
-    return out * gate * references.sigmoid(gate), after, state
+def exact(key_heads, *arrays):
+    return references.delta_layer(*arrays[:-1], OFFSET + f64(arrays[-1]), key_heads, EPS)
 
 
 @pytest.mark.parametrize(
@@ -51,8 +47,9 @@ def exact(key_heads, projected, history, state, taps, a_log, dt_bias, norm):
         in_all_versions("float32", 2, 1, 2, 4),
         further("bfloat16", 1, 2, 4, 4),
         further("float16", 3, 3, 3, 2),
-        *([("bfloat16", 1, 16, 32, 4), ("float32", 15, 5, 15, 5)] * ON_GPU),
-        *([("bfloat16", 7, 2, 8, 4)] * ON_GPU),
+        pytest.param("bfloat16", 1, 16, 32, 4, marks=on_gpu),
+        pytest.param("float32", 15, 5, 15, 5, marks=on_gpu),
+        pytest.param("bfloat16", 150, 2, 8, 4, marks=on_gpu),
     ],
 )
 def test_matches_float64(backend, dtype, batch, key_heads, heads, width):

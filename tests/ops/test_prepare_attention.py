@@ -8,7 +8,7 @@ import pytest
 from gatework.ops.prepare_attention import Settings, prepare_attention
 from tests import references
 from tests.conftest import further, in_all_versions, kernels_runnable
-from tests.references import f64
+from tests.references import attention_inputs, f64
 
 SLOTS, POSITIONS = 5, np.int32([3, 250_001, 0])
 
@@ -33,28 +33,6 @@ def arguments(settings, dtype, batch, key_heads, projected_heads, size):
     return *arrays, POSITIONS[:batch], weights
 
 
-def exact(settings, projected, keys, values, positions, weights):
-    def normed(x, eps):
-        return x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + eps)
-
-    def prepared(x, norm, weight):
-        x = normed(x, norm[0]) * (norm[1] + f64(weight)) if norm else x
-        turns = np.exp(1j * positions[:, None, None, None] * np.array(settings.frequencies))
-        pairs = len(settings.frequencies)
-        z = (x[..., :pairs] + 1j * x[..., pairs : 2 * pairs]) * turns * settings.gain
-        return np.concatenate([z.real, z.imag, x[..., 2 * pairs :]], axis=-1)
-
-    x, keys, values, stride = f64(projected), f64(keys), f64(values), 1 + settings.gated
-    first, count = settings.heads * stride, keys.shape[2]
-    k, v = prepared(x[:, :, first : first + count], settings.k_norm, weights[1]), x[:, :, -count:]
-    for row, position in enumerate(positions):
-        keys[row, position % SLOTS] = k[row, 0]
-        values[row, position % SLOTS] = (
-            normed(v[row, 0], settings.value_eps) if settings.value_eps else v[row, 0]
-        )
-    return prepared(x[:, :, :first:stride], settings.q_norm, weights[0]), keys, values
-
-
 @pytest.mark.parametrize(
     ("settings", "dtype", "sizes"),
     [
@@ -70,7 +48,7 @@ def test_matches_float64(backend, settings, dtype, sizes):
     call = jax.jit(functools.partial(prepare_attention, settings, backend=backend))
     kept, results = f64(arrays[1]), call(*arrays)
     for actual, expected, again in zip(
-        results, exact(settings, *arrays), call(*arrays), strict=True
+        results, attention_inputs(settings, *arrays), call(*arrays), strict=True
     ):
         assert actual.dtype == dtype
         references.assert_close(actual, expected, 1e-6 + float(jnp.finfo(dtype).eps))
@@ -91,7 +69,7 @@ def test_gradients_under_vmap(backend):
         return sum(jnp.sin(x).sum() for x in call(*rows))
 
     def exact_loss(*arrays):
-        results = exact(settings, *arrays[:3], positions, arrays[3:])
+        results = attention_inputs(settings, *arrays[:3], positions, arrays[3:])
         return sum(np.sin(x).sum() for x in results)
 
     arrays = *floats, *weights
