@@ -28,7 +28,7 @@ from gatework import ops
 from gatework.formats import Quantized
 from gatework.ops import backends, prepare_attention
 from gatework.ops.attention import _cudnn, _Settings, attention
-from gatework.ops.delta_layer import Settings, Weights, layer_step
+from gatework.ops.delta_layer import Memory, Settings, Weights, layer_step
 from gatework.ops.fusable import each_row
 from gatework.ops.prepare_delta import prepare_delta
 from gatework.ops.tiles import for_kernel, worth_sorting
@@ -91,8 +91,8 @@ def whole_delta_layer(work, backend, projected, history, *rest):
 
     @jax.jit
     def in_place(x, weights):
-        arrays = x, history[...], state[...], weights
-        out, history[...], state[...] = layer_step(settings, *arrays, backend)
+        memory = Memory(history[...], state[...])
+        out, (history[...], state[...], _) = layer_step(settings, x, memory, weights, backend)
         return out
 
     results = in_place(projected, weights), state[...]

@@ -59,12 +59,8 @@ def _delta_inputs() -> tuple[Array, ...]:
 
 def _delta_layer() -> tuple[Any, ...]:
     projected, history, *weights = _delta_inputs()
-    return (
-        projected,
-        history,
-        _delta_step()[5],
-        delta_layer.Weights._make((*weights, _normal(6, 128))),
-    )
+    memory = delta_layer.Memory(history, _delta_step()[5])
+    return projected, memory, delta_layer.Weights._make((*weights, _normal(6, 128)))
 
 
 def _attention_inputs() -> tuple[Any, ...]:

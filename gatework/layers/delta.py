@@ -124,20 +124,26 @@ class GatedDelta(nnx.Module):
     def _at_once(
         self, packed: Array, cache: DeltaCache, run: Run
     ) -> tuple[Array, DeltaCache] | None:
-        """One kernel for a token, unless something needs a value that it would hide."""
+        """One kernel for a few tokens, unless something needs a value that it would hide."""
         own = self._has_own_convolution and type(self.norm) is RMSNorm
-        plain = run.counts is None and run.mesh is None and not (cache.pending or cache.journal)
+        plain = run.counts is None and run.mesh is None and on_a_gpu(run.backend)
         hides = run.precision.state != "float32" or any(map(run.wants, _INSIDE))
-        if run.length != 1 or hides or not (own and plain and on_a_gpu(run.backend)):
+        replaced = cache.pending is None or cache.pending[0].shape[1] == run.length
+        if hides or cache.journal or not (own and plain and replaced):
             return None
         settings = delta_layer.Settings(self.keys, self.norm.eps, self.norm.offset)
         tables = self.conv.weight, self.a_log, self.dt_bias, self.norm.weight
         weights = delta_layer.Weights(*(table[...] for table in tables))
-        arrays = packed, cache.conv.inputs, cache.state, weights
+        arrays = (
+            packed,
+            delta_layer.Memory(cache.conv.inputs, cache.state, cache.pending or ()),
+            weights,
+        )
         if cache.state.dtype != jnp.float32 or not delta_layer.has_kernel(settings, *arrays):
             return None
-        out, history, state = delta_layer.layer_step(settings, *arrays, run.backend)
-        return out, dataclasses.replace(cache, conv=ConvCache(history), state=state)
+        out, (inputs, state, pending) = delta_layer.layer_step(settings, *arrays, run.backend)
+        conv = ConvCache(inputs, cache.conv.spare)
+        return out, DeltaCache(conv, state, pending or None, cache.key_heads)
 
     def _in_turn(self, packed: Array, cache: DeltaCache, run: Run) -> tuple[Array, DeltaCache]:
         split, projected = self._split(run.mesh, cache.state.shape[0]), run.spread(packed)

@@ -1,21 +1,28 @@
-"""One token of a gated delta layer, between its two products."""
+"""A gated delta layer between its two products, for a token or a draft's few."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from gatework.formats.rounding import narrow, widen
 from gatework.ops.backends import AMPERE, HOPPER, Backend, invariant, kernels
-from gatework.ops.convolution import History
 from gatework.ops.dispatch import Implementations, Kernel, Plain, dispatch, with_gradient_of
-from gatework.ops.gated_delta import gated_delta_step
+from gatework.ops.gated_delta import gated_delta
 from gatework.ops.norm import scaled_norm
 from gatework.ops.prepare_delta import UNIT_EPS, gpu_limit, prepare_delta
 
-_KERNEL_SIZE, _KERNEL_GROUP = 128, 4
+_KERNEL_SIZE, _KERNEL_GROUP, _KERNEL_TOKENS = 128, 4, 8
 
-type Results = tuple[Float[Array, "B 1 Hv V"], History, Float[Array, "B Hv K V"]]
+
+class Memory(NamedTuple):
+    """With `pending` tokens, which are as many as a call has, the state lags by them."""
+
+    history: Float[Array, "B earlier channels"]  # the convolution's latest inputs
+    state: Float[Array, "B Hv K V"]
+    pending: tuple[Array, ...] = ()  # k, v, g and beta
 
 
 class Weights(NamedTuple):
@@ -31,16 +38,18 @@ class Settings(NamedTuple):
     offset: float
 
 
+type Results = tuple[Float[Array, "B T Hv V"], Memory]
+
+
 def layer_step(
     settings: Settings,
-    projected: Float[Array, "B 1 columns"],
-    history: History,
-    state: Float[Array, "B Hv K V"],
+    projected: Float[Array, "B T columns"],
+    memory: Memory,
     weights: Weights,
     backend: Backend = "auto",
 ) -> Results:
-    """`prepare_delta`, `gated_delta_step` and the gated norm. Gives the history and state too."""
-    arrays = projected, history, state, weights
+    """`prepare_delta`, the rule token by token, and the gated norm."""
+    arrays = projected, memory, weights
     return dispatch("gated_delta_step", _IMPLEMENTATIONS, backend, settings, *arrays)
 
 
@@ -54,43 +63,45 @@ def _gated(projected: Array, weights: Weights, out: Array) -> Array:
     return narrow(jax.nn.silu(widen(gate)) * widen(out), out.dtype)
 
 
-def _xla(
-    settings: Settings, projected: Array, history: Array, state: Array, weights: Weights
-) -> Results:
-    keys, eps, offset = settings
-    inputs, history = prepare_delta(projected, history, *weights[:3], keys=keys, backend="xla")
-    q, k, v, g, beta = (x[:, 0] for x in inputs)
-    out, state = gated_delta_step(q, k, v, g, beta, state, backend="xla")
-    out = scaled_norm(out[:, None], weights.norm, eps, offset, "xla")
-    return _gated(projected, weights, out), history, state
+def _xla(settings: Settings, projected: Array, memory: Memory, weights: Weights) -> Results:
+    def rule(tokens: Sequence[Array], state: Array) -> tuple[Array, Array]:
+        return gated_delta(*tokens, initial_state=state, chunk_size=1, backend="xla")
+
+    (keys, eps, offset), (history, state, pending) = settings, memory
+    recent = history[:, history.shape[1] + 1 - weights.taps.shape[2] :]
+    inputs = prepare_delta(projected, recent, *weights[:3], keys=keys, backend="xla")[0]
+    history = jnp.concatenate([history, projected[..., : len(weights.taps)]], axis=1)
+    state = rule((pending[0], *pending), state)[1] if pending else state
+    out, latest = rule(inputs, state)
+    out = _gated(projected, weights, scaled_norm(out, weights.norm, eps, offset, "xla"))
+    kept = (state, inputs[1:]) if pending else (latest, ())
+    return out, Memory(history[:, projected.shape[1] :], *kept)
 
 
 @with_gradient_of(_xla)
-def _gpu(
-    settings: Settings, projected: Array, history: Array, state: Array, weights: Weights
-) -> Results:
-    arrays = projected[:, 0], history, state, weights.taps[:, 0], *weights[1:]
+def _gpu(settings: Settings, projected: Array, memory: Memory, weights: Weights) -> Results:
     numbers = {"unit_eps": UNIT_EPS, "eps": settings.eps, "offset": settings.offset}
     # Longer calls are gated by XLA, whose sigmoid has other bits.
     step, gated = kernels("gpu", "gated_delta.layer_step").step, not invariant.value
-    out, history, state = step(*arrays, **numbers, gated=gated)
-    return out[:, None] if gated else _gated(projected, weights, out[:, None]), history, state
+    out, *kept = step(projected, *memory, weights.taps[:, 0], *weights[1:], **numbers, gated=gated)
+    return out if gated else _gated(projected, weights, out), Memory(*kept)
 
 
-def _limit(
-    settings: Settings, projected: Array, history: Array, state: Array, weights: Weights
-) -> str | None:
+def _limit(settings: Settings, projected: Array, memory: Memory, weights: Weights) -> str | None:
     if HOPPER.why_absent() and not AMPERE.why_absent():
         return "the kernel needs a Hopper"
-    if state.shape[2:] != (_KERNEL_SIZE, _KERNEL_SIZE):
+    if projected.shape[1] > _KERNEL_TOKENS:
+        return f"the kernel takes up to {_KERNEL_TOKENS} tokens"
+    if memory.state.shape[2:] != (_KERNEL_SIZE, _KERNEL_SIZE):
         return f"the kernel takes keys and values of size {_KERNEL_SIZE}"
-    if state.shape[1] > _KERNEL_GROUP * settings.keys[0]:
+    if memory.state.shape[1] > _KERNEL_GROUP * settings.keys[0]:
         return f"the kernel takes up to {_KERNEL_GROUP} value heads for a key head"
     # Its bits are those of the kernel for longer calls, so they must take that one.
-    return gpu_limit(settings.keys, projected, history, *weights) if invariant.value else None
+    arrays = projected, memory.history, *weights
+    return gpu_limit(settings.keys, *arrays) if invariant.value else None
 
 
-_IMPLEMENTATIONS: Implementations[Settings, Array, Array, Array, Weights, Results] = [
+_IMPLEMENTATIONS: Implementations[Settings, Array, Memory, Weights, Results] = [
     Kernel(HOPPER, _gpu, _limit, invariant=True),
     Plain(_xla),
 ]

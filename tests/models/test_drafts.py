@@ -58,9 +58,10 @@ def test_every_kind_of_cache_goes_back_in_a_model_and_its_draft(name):
 
 @on_gpu
 @pytest.mark.parametrize("lengths", [(9,), (9, 30, 2)])
-def test_a_draft_goes_back_in_heads_that_the_kernels_take(lengths):
+@pytest.mark.parametrize("size", [32, 128])
+def test_a_draft_goes_back_in_heads_that_the_kernels_take(lengths, size):
     heads = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
-    sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    sizes = {"linear_key_head_dim": size, "linear_value_head_dim": size}
     model = gw.from_config(gw.models.PRESETS["tiny-qwen3.5"] | heads | sizes, dtype="float32")
     prompts, options = uneven(60, lengths), {"max_new_tokens": 50, "eos": (), "logprobs": 0}
     results = gw.generate(model, None, prompts, draft=blurred(model, 0.03), **options)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gatework.ops import backends
-from gatework.ops.delta_layer import Settings, Weights, layer_step
+from gatework.ops.delta_layer import Memory, Settings, Weights, layer_step
 from gatework.ops.explain import explain
 from tests import references
 from tests.conftest import ON_GPU, further, in_all_versions, kernels_runnable, on_gpu
@@ -34,7 +34,10 @@ def arguments(seed, batch, key_heads, heads, width=4, dtype="float32", size=128)
 
 def flat(backend, key_heads, projected, history, state, *weights):
     settings = Settings((key_heads, state.shape[2]), EPS, OFFSET)
-    return layer_step(settings, projected, history, state, Weights(*weights), backend)
+    out, memory = layer_step(
+        settings, projected, Memory(history, state), Weights(*weights), backend
+    )
+    return out, *memory[:2]
 
 
 def exact(key_heads, *arrays):
@@ -64,6 +67,41 @@ def test_matches_float64(backend, dtype, batch, key_heads, heads, width):
     np.testing.assert_array_equal(f64(results[1]), expected[1])
     for first, second in zip((*results, *kept), (*call(*arrays), *arrays), strict=True):
         np.testing.assert_array_equal(f64(first), f64(second))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "batch", "length", "key_heads", "heads", "lags"),
+    [
+        further("float32", 1, 3, 1, 2, True),
+        further("float32", 2, 2, 1, 1, False),
+        pytest.param("bfloat16", 1, 5, 16, 32, True, marks=on_gpu),
+        pytest.param("float16", 3, 8, 3, 9, True, marks=on_gpu),
+    ],
+)
+def test_a_few_tokens_follow_those_that_wait(backend, dtype, batch, length, key_heads, heads, lags):
+    _, history, state, *weights = arguments(0, batch, key_heads, heads, dtype=dtype)
+    tokens = arguments(1, batch * length, key_heads, heads, dtype=dtype)[0].reshape(
+        batch, length, -1
+    )
+    _, k, v, g, beta = references.delta_inputs(2, batch, length, key_heads, heads, 128, 128)
+    pending = (jnp.asarray(k, dtype), jnp.asarray(v, dtype), g, beta) if lags else ()
+    history = jnp.pad(history, ((0, 0), ((length - 1) * lags, 0), (0, 0)), constant_values=3)
+    settings, memory = Settings((key_heads, 128), EPS, OFFSET), Memory(history, state, pending)
+    out, after = layer_step(settings, tokens, memory, Weights(*weights), backend)
+
+    tolerance = 1e-5 + 2 * float(jnp.finfo(dtype).eps)
+    now = lagging = references.gated_delta(k, *pending, state)[1] if lags else state
+    past = history[:, -3:]
+    for t in range(length):
+        inputs = references.convolved_token(tokens[:, t, None], past, *weights[:3], key_heads)
+        expected, past, now = exact(key_heads, tokens[:, t, None], past, now, *weights)
+        references.assert_close(out[:, t, None], expected, tolerance)
+        for kept, value in zip(after.pending, inputs[1:], strict=False):
+            references.assert_close(kept[:, t, None], value, tolerance)
+    references.assert_close(after.state, lagging if lags else now, tolerance)
+    both = np.concatenate([f64(history), f64(tokens)[..., : history.shape[2]]], axis=1)
+    np.testing.assert_array_equal(f64(after.history), both[:, length:])
+    assert len(after.pending) == len(pending)
 
 
 @pytest.mark.exhaustive

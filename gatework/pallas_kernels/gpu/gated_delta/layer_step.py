@@ -1,8 +1,11 @@
-"""One token of a delta layer, from its projection to its gated norm, in one kernel.
+"""A delta layer's token, or a draft's few, from the projection to the gated norm in one kernel.
 
 Value heads that share a key head share its convolution's history, which is shifted in place. So
 their blocks form a cluster. Every result has the bits that the separate kernels give.
 """
+
+import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,11 +34,15 @@ _PARTS = 2  # blocks for a head. One SM would take a microsecond longer over all
 _BY_THREAD = plgpu.Layout.WG_STRIDED((SIZE,), vec_size=1)
 
 
-@launcher(by_row=3)
+type Pending = tuple[Array, ...]  # k, v, g and beta of as many tokens as the call has
+
+
+@launcher(by_row=4)
 def step(
-    projected: Float[Array, "B columns"],
-    history: Float[Array, "B width-1 channels"],
+    projected: Float[Array, "B T columns"],
+    history: Float[Array, "B earlier channels"],
     state: Float[Array, "B Hv 128 128"],
+    pending: Pending,
     taps: Float[Array, "channels width"],
     a_log: Float[Array, " Hv"],
     dt_bias: Float[Array, " Hv"],
@@ -45,73 +52,105 @@ def step(
     eps: float,
     offset: float,
     gated: bool,
-) -> tuple[Float[Array, "B Hv 128"], Array, Array]:
-    """Gives the heads, the history and the state."""
-    (batch, heads), (channels, width), dtype = state.shape[:2], taps.shape, projected.dtype
-    key_heads = (channels // SIZE - heads) // 2
+) -> tuple[Float[Array, "B T Hv 128"], Array, Array, Pending]:
+    """`ops.delta_layer.layer_step`."""
+    (batch, length, _), (channels, width), heads = projected.shape, taps.shape, len(a_log)
+    key_heads, earlier, dtype = (channels // SIZE - heads) // 2, history.shape[1], projected.dtype
     group, parts = heads // key_heads, 1 if interpreting() else _PARTS
-    columns, layout = SIZE // parts, state_layout(4)
-    history_ref, state_ref = in_place(history), in_place(state)
+    columns, layout, waiting = SIZE // parts, state_layout(4), length if pending else 0
+    # After a draft the history is moved back, which could not be done in its own memory.
+    apart, state_ref = [history, *pending] if pending else [], in_place(state)
+    updated = [] if pending else [in_place(history)]
 
-    def delta_layer_kernel(projected_ref: Ref, taps_ref: Ref, *refs: Ref) -> None:
-        a_log_ref, dt_bias_ref, weight_ref, out_ref, mixed_smem, unit_smem, out_smem, barrier = refs
-        row, key_head = lax.axis_index("batch"), lax.axis_index("key_head")
-        member, part = quotient_and_rest(lax.axis_index("block"), parts)
+    def delta_layer_kernel(projected_ref: Ref, old: list[Ref], *refs: Any) -> None:
+        taps_ref, *tables, weight_ref, out_ref, new, mixed_smem, tokens, out_smem, barrier = refs
+        (history_ref, *pending_refs), new = old or updated, new or updated
+        row, key_head, block = (lax.axis_index(name) for name in ("batch", "key_head", "block"))
+        member, part = quotient_and_rest(block, parts)
         head, own = key_head * group + member, pl.ds(part * columns, columns)
-        sources = key_head, key_heads + key_head, 2 * key_heads + head
-        spans = [pl.ds(source * SIZE, SIZE) for source in sources]
+        firsts = key_head, key_heads + key_head, 2 * key_heads + head, channels // SIZE + head
+        *spans, gate_span = (pl.ds(first * SIZE, SIZE) for first in firsts)
+        places = key_head, head, head, head  # of what is pending
+
+        def by_token(ref: Ref, place: Any) -> list[Array]:
+            each = (ref.at[row, t, place] for t in range(ref.shape[1]))
+            return [load(x, _BY_THREAD) if x.ndim else x[...] for x in each]
 
         # Every load comes before the first store, so the block waits for memory once.
-        past = [[history_ref.at[row, age, span] for age in range(width - 1)] for span in spans]
-        windows = [
-            [load(ref, _BY_THREAD) for ref in (*refs, projected_ref.at[row, span])]
-            for refs, span in zip(past, spans, strict=True)
-        ]
+        inputs = [by_token(history_ref, span) + by_token(projected_ref, span) for span in spans]
         weights = [[load(taps_ref.at[span, n], _BY_THREAD) for n in range(width)] for span in spans]
-        strength, dt = (projected_ref[row, projected.shape[1] - n * heads + head] for n in (2, 1))
-        g, beta = gates(strength, dt, a_log_ref[head], dt_bias_ref[head])
-        gate_ref = projected_ref.at[row, pl.ds(channels + head * SIZE, SIZE)]
-        gate, scale = (load(ref, _BY_THREAD).astype(jnp.float32) for ref in (gate_ref, weight_ref))
+        ends = (by_token(projected_ref, projected.shape[2] - n * heads + head) for n in (2, 1))
+        pairs = [gates(*x, *(ref[head] for ref in tables)) for x in zip(*ends, strict=True)]
+        openings, scale = by_token(projected_ref, gate_span), load(weight_ref, _BY_THREAD)
+        before = [*map(by_token, pending_refs, places)] or [[]] * len(places)
         state = load(state_ref.at[row, head, :, own], layout)
 
-        q, k, v = (activated(*pair, _BY_THREAD) for pair in zip(windows, weights, strict=True))
-        for index, x in enumerate((q, k, _rounded(v, dtype))):
-            store(mixed_smem.at[index], x)
-        synchronize()
-        for index, x in enumerate((q, k)):
-            squares = _squares(load(mixed_smem.at[index], in_every_warp()), 1)
-            store(unit_smem.at[index], _rounded(x * lax.rsqrt(squares + unit_eps), dtype))
+        windows = [slice(earlier + t + 1 - width, earlier + t + 1) for t in range(length)]
+        q, k, v = (
+            [activated(x[window], own_taps, _BY_THREAD) for window in windows]
+            for x, own_taps in zip(inputs, weights, strict=True)
+        )
+        unit = [_rounded(x, dtype) for x in _unit(q + k, mixed_smem, unit_eps)]
+        after = unit[length:], [_rounded(x, dtype) for x in v], *map(list, zip(*pairs, strict=True))
+        every = unit[:length], *map(operator.add, before, after)
+        for ref, values in zip(tokens, every, strict=True):
+            for t, x in enumerate(values):
+                store(ref.at[t], x.astype(jnp.float32))
         synchronize()
 
-        token = Token(unit_smem.at[0], unit_smem.at[1], mixed_smem.at[2, own], g, beta).loaded(
-            layout
-        )
-        state = advanced(state, token, layout)[0]
-        out = recalled(state, along_keys(token.q, state, layout), layout) * SIZE**-0.5
-        gather(out, out_smem, barrier, "block")
-        store(state_ref.at[row, head, :, own], state)
-        opening = gate * lax.logistic(gate) if gated else 1.0
+        def absorb(t: Any, state: Array) -> Array:
+            key, value = tokens.k.at[t], tokens.v.at[t, own]
+            token = Token(key, key, value, tokens.g[t], tokens.beta[t]).loaded(layout)
+            return advanced(state, token, layout)[0]
+
+        def answer(t: Any, state: Array) -> Array:
+            state, query = absorb(waiting + t, state), load(tokens.q.at[t], layout.reduce(1))
+            out = recalled(state, along_keys(query, state, layout), layout) * SIZE**-0.5
+            store(out_smem.at[t, pl.ds(block * columns, columns)], out)
+            return state
+
+        if pending:
+            state = lax.fori_loop(0, waiting, absorb, state)
+            store(state_ref.at[row, head, :, own], state)
+        state = answer(0, state) if length == 1 else lax.fori_loop(0, length, answer, state)
+        gather(out_smem, columns, barrier, "block")
+        if not pending:
+            store(state_ref.at[row, head, :, own], state)
+        wide = (x.astype(jnp.float32) for x in openings)
+        factors = [x * lax.logistic(x) if gated else 1.0 for x in wide]
         plgpu.barrier_wait(barrier)
 
         @pl.when(part == 0)
         def _() -> None:
-            head_ref = out_smem.at[pl.ds(member * SIZE, SIZE)]
-            whole, x = (_rounded(load(head_ref, y), dtype) for y in (in_every_warp(4), _BY_THREAD))
-            x *= lax.rsqrt(_squares(whole, 4) * (1 / SIZE) + eps)
-            store(
-                out_ref.at[row, head],
-                (opening * _rounded(x * (scale + offset), dtype)).astype(dtype),
-            )
-            pl.when(member == 0)(lambda: _shift(past[:2], windows[:2]))
-            _shift(past[2:], windows[2:])
+            for t, factor in enumerate(factors):
+                ref = out_smem.at[t, pl.ds(member * SIZE, SIZE)]
+                whole, x = (_rounded(load(ref, y), dtype) for y in (in_every_warp(4), _BY_THREAD))
+                x *= lax.rsqrt(_squares(whole, 4) * (1 / SIZE) + eps)
+                x = factor * _rounded(x * (scale.astype(jnp.float32) + offset), dtype)
+                store(out_ref.at[row, t, head], x.astype(dtype))
 
-    out = kernel(
+        def keep(*kept: tuple[Ref, Any, list[Array]]) -> None:
+            for ref, place, values in kept:
+                for t, x in enumerate(values[-ref.shape[1] :]):
+                    store(ref.at[row, t, place], x.astype(ref.dtype))
+
+        # A head's last block writes the cache. What heads share, the first of them writes.
+        channels_kept = [(new[0], *pair) for pair in zip(spans, inputs, strict=True)]
+        tokens_kept: list[Any] = [*zip(new[1:], places, after, strict=False)]
+        pl.when(block == parts - 1)(lambda: keep(*channels_kept[:2], *tokens_kept[:1]))
+        pl.when(part == parts - 1)(lambda: keep(channels_kept[2], *tokens_kept[1:]))
+
+    def shared(*shape: int) -> Ref:
+        return plgpu.SMEM(shape, jnp.float32)
+
+    count, copies = waiting + length, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in apart]
+    out, written = kernel(
         delta_layer_kernel,
-        out_type=jax.ShapeDtypeStruct((batch, heads, SIZE), dtype),
+        out_type=(jax.ShapeDtypeStruct((batch, length, heads, SIZE), dtype), copies),
         scratch_types=(
-            plgpu.SMEM((3, SIZE), jnp.float32),
-            plgpu.SMEM((2, SIZE), jnp.float32),
-            plgpu.SMEM((group * SIZE,), jnp.float32),
+            shared(2 * length, SIZE),
+            Token(shared(length, SIZE), *[shared(count, SIZE)] * 2, *[shared(count)] * 2),
+            shared(length, group * SIZE),
             barrier_for("block"),
         ),
         grid=(batch, key_heads),
@@ -121,14 +160,18 @@ def step(
         # Safe: a state's element belongs to one thread, shared memory has its barriers, and the
         # history is shifted once every block that reads it has sent a result.
         compiler_params=options(unsafe_no_auto_barriers=True),
-    )(projected, taps, a_log, dt_bias, weight)
-    return out, jax.freeze(history_ref), jax.freeze(state_ref)
+    )(projected, apart, taps, a_log, dt_bias, weight)
+    history, *latest = written or map(jax.freeze, updated)
+    return out, history, jax.freeze(state_ref), tuple(latest)
 
 
-def _shift(past: list[list[Ref]], windows: list[list[Array]]) -> None:
-    for refs, window in zip(past, windows, strict=True):
-        for ref, inputs in zip(refs, window[1:], strict=True):
-            store(ref, inputs)
+def _unit(heads: list[Array], smem: Ref, eps: float) -> list[Array]:
+    """Each warp sums a whole head, which it gets through shared memory."""
+    for index, x in enumerate(heads):
+        store(smem.at[index], x)
+    synchronize()
+    squares = (_squares(load(smem.at[n], in_every_warp()), 1) for n in range(len(heads)))
+    return [x * lax.rsqrt(total + eps) for x, total in zip(heads, squares, strict=True)]
 
 
 def _squares(x: Float[Array, " size"], vector: int) -> Float[Array, ""]:
