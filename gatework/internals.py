@@ -60,6 +60,16 @@ def gpu_architecture() -> tuple[int, int]:
     return utils._infer_arch()
 
 
+@functools.cache
+def ask_ptxas_once() -> None:
+    """Mosaic GPU would start ptxas for its version at each branch: a third of its lowering."""
+    from jax.experimental.mosaic.gpu import fragmented_array
+
+    bindings = getattr(getattr(fragmented_array, "mgpu_lib", None), "_mosaic_gpu_ext", None)
+    if ask := getattr(bindings, "_get_ptxas_isa_version", None):
+        setattr(bindings, "_get_ptxas_isa_version", functools.cache(ask))  # noqa: B010
+
+
 def address_of(ref: Any) -> Array:
     """Of a Mosaic GPU barrier, or a contiguous array, as an int64 for `inline_mgpu`.
 

@@ -1,6 +1,8 @@
 """Compiles a program in the background, and its GPU kernels side by side."""
 
+import gc
 import os
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -10,8 +12,15 @@ _KERNEL_CALL = "mosaic_gpu_v2"
 _BUSY_CORES = 3  # with Python and two programs
 
 
-def in_background(lowered: Any) -> Future:
-    """Once it is done, no thread is at work for it."""
+def in_background(lower: Callable[[], Any]) -> Future:
+    """Lowers it here. Once the future is done, no thread is at work for it."""
+    collects = gc.isenabled()
+    gc.disable()  # tracing makes many objects that last, and looking for cycles takes a sixth of it
+    try:
+        lowered = lower()
+    finally:
+        if collects:
+            gc.enable()
     spare = (os.cpu_count() or 0) - _BUSY_CORES
     kernels = _kernels_of(lowered) if spare > 0 else []
 

@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from gatework import ops
+from gatework.formats import Precision
 from gatework.generation import progress
 from gatework.generation.bursts import burst_length
 from gatework.generation.compiling import in_background
@@ -23,11 +24,13 @@ from gatework.generation.steering import History, Penalties, Rules, extended, st
 from gatework.layers import Cache, Decoder, caches
 from gatework.layers.caches import Rows
 from gatework.layers.calls import COMPILER_OPTIONS, as_configured, in_one_step
+from gatework.layers.experts import Experts
 from gatework.layers.mesh import Split
 from gatework.layers.pages import Table, in_pages, with_table
 from gatework.layers.patching import Tap, tap_for
 from gatework.layers.sites import changes_states
 from gatework.layers.state import refusing_state
+from gatework.layers.weights import named_modules
 from gatework.ops.backends import Backend, default_device, on_a_gpu
 from gatework.pallas_kernels.arrays import in_sorting_order
 
@@ -46,8 +49,8 @@ DECODE_SETTINGS: dict[str, Any] = {
     "compiler_options": COMPILER_OPTIONS | {"xla_disable_hlo_passes": "cublas-pad-for-gemms"},
 }
 # Kernels that do not depend on each other, such as a mixture's two branches, run side by side.
-# Fewer buffers can then be shared, which a prefill could not afford. And the host takes longer to
-# start each branch, of which a step with a draft has too many.
+# Fewer buffers can then be shared, which a prefill could not afford. And a graph with branches is
+# slower to start, so a step with none that matter does without, and so does one with a draft.
 _SIDE_BY_SIDE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
 
@@ -98,7 +101,7 @@ def program_of(structure: Any, step: Callable[..., Any], **settings: Any) -> Any
 @functools.lru_cache(maxsize=16)
 def programs_for(structure: Any) -> Programs:
     jit = functools.partial(program_of, structure)
-    options = DECODE_SETTINGS["compiler_options"] | _SIDE_BY_SIDE
+    options = DECODE_SETTINGS["compiler_options"] | (_SIDE_BY_SIDE if _branches(structure) else {})
     return Programs(
         jit(start, static_argnums=(1, 2, 3, 4)),
         jit(prefill, donate_argnums=1, static_argnums=5),
@@ -106,6 +109,14 @@ def programs_for(structure: Any) -> Programs:
         jit(move, donate_argnums=(1, 5)),
         jit(copy_row, static_argnums=3),
     )
+
+
+def _branches(structure: Any) -> bool:
+    """A mixture's step does, and so does attention whose inputs are left to XLA."""
+    whole = structure.unflatten([0] * structure.num_leaves)
+    if not isinstance(whole, Decoder) or whole.mesh or whole.precision != Precision():
+        return True
+    return any(isinstance(module, Experts) for _, module in named_modules(whole))
 
 
 _ROW_SHAPES: MutableMapping[Any, dict[Any, Cache]] = weakref.WeakKeyDictionary()
@@ -139,7 +150,7 @@ class Bound:
         return known[key]
 
     def decode_ahead(self, sizes: tuple[int, int, int | None], *arguments: Any) -> None:
-        """Traces a new step, to compile it beside the first prefill. `sizes` are `start`'s."""
+        """Notes a new step, to compile it beside the first prefill. `sizes` are `start`'s."""
         leaves, structure = jax.tree.flatten((self.weights, arguments))
         types = tuple(x if isinstance(x, int) else jax.typeof(x) for x in leaves)
         known, key = _COMPILED_AHEAD.setdefault(self._decode, set()), (sizes, structure, types)
@@ -148,15 +159,17 @@ class Bound:
         known.add(key)
         shapes = self._start.eval_shape(self.weights, *sizes, True)
         cache = jax.tree.map(lambda x: x.update(sharding=self._place), shapes)
-        self._lower_decode = self._decode.trace(self.weights, cache, *arguments).lower
+        self._lower_decode = functools.partial(self._decode.lower, self.weights, cache, *arguments)
 
     def prefill(self, *arguments: Any) -> Cache:
         lower_decode, self._lower_decode = self._lower_decode, None
         if lower_decode:
             # The prefill is sooner lowered, so it compiles while Python is busy with the step.
-            compiled = in_background(self._prefill.lower(self.weights, *arguments))
-            self._ahead = in_background(lower_decode())
-            compiled.result()
+            compiled = in_background(lambda: self._prefill.lower(self.weights, *arguments))
+            try:
+                self._ahead = in_background(lower_decode)
+            finally:
+                compiled.result()
             # On a GPU, work in a second thread has upset the capture of CUDA graphs.
             if default_device().platform != "cpu":
                 self._catch_up()

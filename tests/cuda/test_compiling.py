@@ -22,3 +22,12 @@ def test_a_programs_kernels_compile_apart_from_it(monkeypatch):
     compiling._compile_alone(first)
     with pytest.raises(jax.errors.JaxRuntimeError, match="parse"):  # so it did compile the module
         compiling._compile_alone(first | {"module": b"damaged", "kernel_hash": bytes(32)})
+
+
+def test_ptxas_is_asked_for_its_version_once():
+    from jax._src.lib.mosaic_gpu import _mosaic_gpu_ext
+
+    logits = jax.ShapeDtypeStruct((3, 999), "float32", sharding=h100())
+    jax.jit(lambda x: ops.sample(x, uniform=0.5, top_p=0.9, backend="gpu")).lower(logits)
+    asked = _mosaic_gpu_ext._get_ptxas_isa_version.cache_info()
+    assert asked.misses == 1 < asked.hits

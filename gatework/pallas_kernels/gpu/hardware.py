@@ -59,6 +59,7 @@ def kernel(body: Callable[..., None], **settings: Any) -> Callable[..., Any]:
 
     XLA would hand a kernel a slice in place, at any offset, and Mosaic needs 256-byte alignment.
     """
+    internals.ask_ptxas_once()
     apart = functools.partial(jax.tree.map, jax.lax.optimization_barrier)
     return lambda *arrays: apart(plgpu.kernel(body, **settings)(*apart(arrays)))
 
