@@ -7,7 +7,7 @@ import numpy as np
 
 SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
 SHORT = 32
-STEPS = 120  # a whole number of bursts, of any length
+STEPS = 120  # a whole number of bursts, for every preset
 
 
 def prompts(vocabulary, length=SHORT, batch=1):

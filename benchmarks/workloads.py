@@ -308,7 +308,7 @@ class AttentionInputs:
 
     name = "attention's inputs, batch 1"
     heads, gated, q_norm, k_norm, value_eps, gain = 16, True, (1e-6, 1.0), (1e-6, 1.0), None, 1.0
-    frequencies = tuple(1e7 ** (-n / 32) for n in range(32))
+    frequencies, wraps = tuple(1e7 ** (-n / 32) for n in range(32)), False
 
     def inputs(self):
         shapes = (1, 1, 40, 256), (1, 256, 4, 256), (1, 256, 4, 256), (256,), (256,)

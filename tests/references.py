@@ -211,6 +211,8 @@ def attention_inputs(settings, projected, keys, values, positions, weights):
     first, count = settings.heads * stride, keys.shape[2]
     k, v = prepared(x[:, :, first : first + count], settings.k_norm, weights[1]), x[:, :, -count:]
     for row, position in enumerate(positions):
+        if position >= keys.shape[1] and not settings.wraps:
+            continue
         keys[row, position % keys.shape[1]] = k[row, 0]
         values[row, position % keys.shape[1]] = (
             normed(v[row, 0], settings.value_eps) if settings.value_eps else v[row, 0]

@@ -12,15 +12,16 @@ from gatework.ops.backends import AMPERE
 # XLA's time on the host to start a program grows with the model's arrays, and their kernels.
 _HOST_SECONDS_FOR_AN_ARRAY = 13e-6
 _BYTES_IN_A_SECOND = 2.8e12  # of weights, in the fastest steps
-_LONGEST = 6
+_LONGEST, _LONGEST_IN_A_BATCH = 10, 6  # where a row that has ended waits for the others
 
 
-def burst_length(model: Decoder) -> int:
+def burst_length(model: Decoder, rows: int = 1) -> int:
     """Enough steps to keep the device busy while the host starts the next call."""
     if AMPERE.why_absent():
         return 1
     starting = _HOST_SECONDS_FOR_AN_ARRAY * len(jax.tree.leaves(model))
-    return min(math.ceil(starting * _BYTES_IN_A_SECOND / active_bytes(model)), _LONGEST)
+    steps = math.ceil(starting * _BYTES_IN_A_SECOND / active_bytes(model))
+    return min(steps, _LONGEST if rows == 1 else _LONGEST_IN_A_BATCH)
 
 
 def active_bytes(model: Decoder) -> float:

@@ -281,7 +281,7 @@ def in_a_burst(
     model: Decoder, placed: Callable[[Cache], Cache], step: Callable[..., Any], carry: Any
 ) -> tuple[Any, Any]:
     """`carry` starts with the cache. A single step gives no burst, since the carry holds it."""
-    if (steps := burst_length(model)) == 1:
+    if (steps := burst_length(model, len(carry[0].lengths))) == 1:
         return step(carry, None)[0], None
     split, (carry, burst) = Split(model.mesh), lax.scan(step, carry, length=steps)
     return (placed(carry[0]), *split.constrain(carry[1:], "")), split.constrain(burst, "")

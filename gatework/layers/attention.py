@@ -126,8 +126,8 @@ class Attention(nnx.Module):
             return None
         assert isinstance(cache, KVCache) and run.offsets is not None
         q_norm, k_norm = (None if norm is None else (norm.eps, norm.offset) for norm in norms)
-        turns = self.rotary.frequencies, self.rotary.gain
-        settings = Settings(self.heads, self.gated, q_norm, k_norm, self.value_eps, *turns)
+        rest = self.rotary.frequencies, self.rotary.gain, cache.wraps
+        settings = Settings(self.heads, self.gated, q_norm, k_norm, self.value_eps, *rest)
         weights = tuple(None if norm is None else norm.weight[...] for norm in norms)
         arrays: Any = heads, cache.keys, cache.values, run.offsets, weights
         if not has_kernel(settings, *arrays):

@@ -70,8 +70,12 @@ class KVCache(ByRow):
         """For one token, which the cache already holds."""
         return Visible(self.keys, self.values, positions, None)
 
+    @property
+    def wraps(self) -> bool:
+        return False
+
     def visible_as_stored(self) -> bool:
-        """Whether one more token needs only to be put in the slot of its position, modulo all."""
+        """Whether one more token needs only to be put in its slot, for `up_to`."""
         return not isinstance(self.keys, Stored)
 
     def _written(self, new: "KVCache", places: Int32[Array, "B T"], run: Run) -> Self:
@@ -105,12 +109,16 @@ class Ring(KVCache):
         """A full ring holds exactly that token's window, and attention ignores its order."""
         return super().up_to(jnp.minimum(positions, self.keys.shape[1] - 1))
 
+    @property
+    def wraps(self) -> bool:
+        return self.keys.shape[1] >= self.window
+
     def visible_as_stored(self) -> bool:
         return super().visible_as_stored() and self.keys.shape[1] <= self.window
 
     def append(self, new: KVCache, run: Run, split: Split) -> tuple[Visible, Self]:
         slots, offsets = self.keys.shape[1], run.offsets
-        if offsets is None or slots < self.window:
+        if offsets is None or not self.wraps:
             return super().append(new, run, split)
         updated = self._written(new, run.positions % slots, run)
         if run.length == 1 and slots == self.window and not invariant.value:

@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     value_eps: float | None
     frequencies: tuple[float, ...]
     gain: float
+    wraps: bool = False  # whether the cache is a ring. Otherwise a token past its end is dropped
 
 
 def rotated(
@@ -53,7 +54,7 @@ def prepare_attention(
     *,
     backend: Backend = "auto",
 ) -> Results:
-    """Gives the queries, and the cache with the token at its position, modulo the slots.
+    """Gives the queries, and the cache with the token in its slot.
 
     Keys follow the queries in `projected`. Its last heads are the values, and may be the same.
     """
@@ -75,8 +76,8 @@ def _xla(settings: Settings, projected: Array, keys: Array, values: Array, *rest
     q = prepared(queries[:, :, :: 1 + settings.gated], settings.q_norm, weights[0])
     k, v = prepared(others[:, :, :count], settings.k_norm, weights[1]), others[:, :, -count:]
     v = v if settings.value_eps is None else rms_norm(v, settings.value_eps).astype(v.dtype)
-    place = jnp.arange(batch), positions % slots
-    return q, keys.at[place].set(k[:, 0]), values.at[place].set(v[:, 0])
+    place = jnp.arange(batch), positions % slots if settings.wraps else positions
+    return q, keys.at[place].set(k[:, 0], mode="drop"), values.at[place].set(v[:, 0], mode="drop")
 
 
 @with_gradient_of(_xla)

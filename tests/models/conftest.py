@@ -59,7 +59,7 @@ def burst_of(monkeypatch):
         return programs.programs_for(structure)._replace(decode=fresh.decode)
 
     def choose(steps):
-        monkeypatch.setattr(programs, "burst_length", lambda _: steps)
+        monkeypatch.setattr(programs, "burst_length", lambda *_: steps)
         monkeypatch.setattr(engine, "programs_for", functools.partial(for_bursts, steps))
 
     return choose

@@ -115,7 +115,7 @@ def test_steered_samples_and_their_scores_stay_as_they_are(model, tokenizer):
 @pytest.mark.usefixtures("small_shapes")
 @pytest.mark.filterwarnings("ignore:quantize. the group size")
 def test_bursts_on_a_mesh_with_a_prompt_cache_and_a_draft_of_another_family(monkeypatch):
-    monkeypatch.setattr(programs, "burst_length", lambda _: 3)
+    monkeypatch.setattr(programs, "burst_length", lambda *_: 3)
     whole, mesh = gw.quantize(drawn(tiny("lfm2", **TWO_KINDS)), "q8_0"), mesh_of(data=2, model=2)
     draft = gw.replace(drawn(tiny("llama", num_hidden_layers=1), "bfloat16"), mesh=mesh)
     model, prompts = gw.replace(whole, mesh=mesh), uneven(256, (1, 30, 9, 50, 2))

@@ -70,7 +70,7 @@ def test_tokens_do_not_depend_on_the_length_of_a_burst(burst_of, preset):
 
 @pytest.mark.exhaustive
 def test_single_steps_move_no_buffer(monkeypatch):
-    monkeypatch.setattr(programs, "burst_length", lambda _: 1)
+    monkeypatch.setattr(programs, "burst_length", lambda *_: 1)
     model, seen = drawn(tiny("qwen3.5", vocab_size=99), "bfloat16"), []
     own = programs.programs_for(jax.tree.structure(model))
 

@@ -19,10 +19,11 @@ def backend(request):
         yield request.param
 
 
-def settings_of(heads, gated, norm, value_eps, pairs):
+def settings_of(heads, gated, norm, value_eps, pairs, wraps=True):
     """An angle is exact in float32, since a frequency has few bits."""
     frequencies = tuple((1 + n % 7) / 2 ** (n // 7) for n in range(pairs))
-    return Settings(heads, gated, norm, norm and (2 * norm[0], 0.5), value_eps, frequencies, 1.25)
+    norms = norm, norm and (2 * norm[0], 0.5)
+    return Settings(heads, gated, *norms, value_eps, frequencies, 1.25, wraps)
 
 
 def arguments(settings, dtype, batch, key_heads, projected_heads, size):
@@ -38,7 +39,7 @@ def arguments(settings, dtype, batch, key_heads, projected_heads, size):
     [
         in_all_versions(settings_of(2, True, (0.1, 1.0), None, 32), "float32", (2, 1, 6, 96)),
         further(settings_of(16, True, (1e-6, 1.0), None, 32), "bfloat16", (1, 4, 40, 256)),
-        further(settings_of(3, False, None, None, 32), "float16", (3, 3, 9, 64)),
+        further(settings_of(3, False, None, None, 32, wraps=False), "float16", (3, 3, 9, 64)),
         further(settings_of(4, False, (0.1, 0.0), 0.3, 256), "bfloat16", (2, 2, 6, 512)),
         further(settings_of(1, False, None, None, 0), "float32", (1, 1, 3, 32)),
     ],
@@ -55,7 +56,8 @@ def test_matches_float64(backend, settings, dtype, sizes):
         np.testing.assert_array_equal(f64(actual), f64(again))
     np.testing.assert_array_equal(f64(arrays[1]), kept)
     changed = (f64(results[1]) != kept).any(axis=(2, 3))
-    np.testing.assert_array_equal(changed, np.eye(SLOTS)[arrays[3] % SLOTS])
+    slots = arrays[3] % SLOTS if settings.wraps else arrays[3]
+    np.testing.assert_array_equal(changed, np.arange(SLOTS) == slots[:, None])
 
 
 @pytest.mark.exhaustive

@@ -34,6 +34,7 @@ def one_token(
     value_eps: float | None,
     frequencies: tuple[float, ...],
     gain: float,
+    wraps: bool,
 ) -> tuple[Array, Array, Array]:
     """`ops.prepare_attention`. The pairs, and what is left of a head, come in multiples of 32."""
     (batch, slots, count, size), pairs, dtype = keys.shape, len(frequencies), projected.dtype
@@ -65,19 +66,19 @@ def one_token(
         row, block = lax.axis_index("batch"), lax.axis_index("head")
         source, position = projected_ref.at[row, 0], positions_ref[row]
         angles = None if table is None else wide(table) * position.astype(jnp.float32)
-        slot, key = quotient_and_rest(position, slots)[1], block - heads
+        slot, key = quotient_and_rest(position, slots)[1] if wraps else position, block - heads
 
         @pl.when(key < 0)
         def _() -> None:
             parts = normed(source.at[block * (1 + gated)], q_norm, weights[0])
             write(q_ref.at[row, 0, block], parts, angles)
 
-        @pl.when((key >= 0) & (key < count))
+        @pl.when((key >= 0) & (key < count) & (slot < slots))
         def _() -> None:
             parts = normed(source.at[heads * (1 + gated) + key], k_norm, weights[1])
             write(keys_ref.at[row, slot, key], parts, angles)
 
-        @pl.when(key >= count)
+        @pl.when((key >= count) & (slot < slots))
         def _() -> None:
             norm = None if value_eps is None else (value_eps, 0.0)
             parts = normed(source.at[projected.shape[2] - 2 * count + key], norm, None)

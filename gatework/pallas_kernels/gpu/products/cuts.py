@@ -14,6 +14,7 @@ from gatework.pallas_kernels.gpu.products.window import Window, integers_on_tens
 
 _WORKERS = 3  # in a block that stays, which limits a thread to 168 registers
 _STAYING_OUTPUTS = 4096  # from which many blocks would each spend too long on a prologue
+_UNEVEN = 1.25  # thinner slabs are slower, so they must spare the busiest worker more than this
 _FEWEST_BLOCKS = 2  # for each SM, or slabs get thinner
 _SMALL_OUTPUTS = 2048  # whose blocks all fit the chip at once, even with twice the registers
 
@@ -49,10 +50,9 @@ def cuts(weight: Stack, work: Work) -> Cuts:
     windows = [within(most // parts >> n, stays) for n in range((most // parts).bit_length())]
     if stays:
         blocks, workers = (1, 2) if interpreting() else (max(sm_count() // rows, 1), _WORKERS)
-        # The one that leaves the least to the busiest worker.
-        window = min(
-            windows, key=lambda w: w.shape[0] * pl.cdiv(outputs, w.shape[0] * blocks * workers)
-        )
+        busiest = [w.shape[0] * pl.cdiv(outputs, w.shape[0] * blocks * workers) for w in windows]
+        even = (w for w, n in zip(windows, busiest, strict=True) if n <= _UNEVEN * min(busiest))
+        window = next(even)
     else:
         fewest = sm_count() * (_FEWEST_BLOCKS if summed == 1 else 1)
         window = next((w for w in windows if rows * outputs >= fewest * w.shape[0]), windows[-1])
