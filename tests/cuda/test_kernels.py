@@ -42,6 +42,13 @@ def after_a_long_formula(xs, weight, backend):
     return fused(backend, lambda: ops.linear(sum(xs) / xs[0].sum(), weight, backend=backend))
 
 
+def before_a_large_product(x, small, large, backend):
+    def step():
+        return ops.linear(ops.linear(x, small, backend=backend), large, backend=backend)
+
+    return fused(backend, step)
+
+
 def workload(name):
     return WORKLOADS[name].call, jax.eval_shape(WORKLOADS[name].arrays), {}
 
@@ -62,6 +69,7 @@ CASES = {name: case for name, case in TPU_CASES.items() if "attention" not in na
         [[spec(1, 2048)] * 6, linear("q8_0", 1, 2048, 256)[1][1]],
         {},
     ),
+    "prefetch": (before_a_large_product, [spec(1, 64), spec(2, 64), spec(2**20, 2)], {}),
     "attention gradients": attention_gradients(128),
     "attention gradients of 256": attention_gradients(256),
     "attention in splits": attend(1, 1, 32768, 16, 4, 256),

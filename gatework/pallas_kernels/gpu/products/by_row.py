@@ -32,7 +32,8 @@ from gatework.pallas_kernels.gpu.registers import Ref, iota, options, store
 
 type Index = Array | int
 
-_AHEAD_BYTES, _ASKING, _LINE_BYTES = 2**22, 384, 128
+_AHEAD_BYTES, _MOST_EACH, _LINE_BYTES = 2**22, 2**15, 128
+_ASKING = 384  # warpgroups
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "absent", "before", "after"))
@@ -79,10 +80,11 @@ def fused_rows(
         multiply(*refs)
         if following_ref is not None:
             asking = min(total := places * blocks * workers, _ASKING)
-            size = min(_AHEAD_BYTES, bytes_of(following)) // (asking * _LINE_BYTES) * _LINE_BYTES
+            wanted = min(_AHEAD_BYTES, bytes_of(following), asking * _MOST_EACH)
+            size = wanted // (asking * _LINE_BYTES) * _LINE_BYTES
             place, block, worker = (lax.axis_index(name) for name in ("place", "block", "worker"))
             index = (place * workers + worker) * blocks + block - (total - asking)
-            pl.when((index >= 0) & (size > 0))(lambda: copies.prefetch(following_ref, index, size))
+            pl.when(index >= 0)(lambda: copies.prefetch(following_ref, index, size))
 
     def multiply(
         sources: list[Ref], refs: list[Ref], chosen: Ref, shares_ref: Ref | None, *rest: Ref
