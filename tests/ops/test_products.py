@@ -120,6 +120,11 @@ def test_every_way_of_cutting_up_a_product(backend, format, rows, outputs, width
         combination(32, 9, 96),
         pytest.param(64, 8192, 4096, marks=on_gpu),
         pytest.param(128, 8199, 1408, marks=on_gpu),
+        *(
+            pytest.param(group, 37, n * group, marks=on_gpu)
+            for group in (32, 64)
+            for n in (1, 2, 5, 77)
+        ),
     ],
 )
 def test_one_row_rounds_no_weight(backend, group, outputs, width):
@@ -288,6 +293,21 @@ def test_quantized_experts(backend, tokens, format, dtype):
     out = ops.experts(x, routing, *weights, activation=swiglu, backend=backend)
     exact = references.experts(x, *routing, *(weight.dequantize() for weight in weights))
     assert_close(out, exact, BAR[dtype])
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("format", "tokens", "k", "inner"),
+    [(None, 1, 8, 704), (None, 2, 3, 5000), *((name, 1, 5, 1280) for name in FORMATS)],
+)
+def test_a_kernel_sums_a_tokens_experts(format, tokens, k, inner):
+    x, routing, *weights = expert_inputs((tokens,), 24, "bfloat16", k=k, width=256, inner=inner)
+    weights = [quantized(weight, format) if format else weight for weight in weights]
+    run = jax.jit(functools.partial(ops.experts, activation=swiglu, backend="gpu"))
+    dense = (weight.dequantize() if format else weight for weight in weights)
+    out = run(x, routing, *weights)
+    assert_close(out, references.experts(x, *routing, *dense), BAR["bfloat16"])
+    np.testing.assert_array_equal(out, run(x, routing, *weights))
 
 
 @pytest.mark.parametrize("gathered_bytes", [combination(1), 7000, combination(2**28)])
