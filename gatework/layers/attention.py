@@ -121,8 +121,7 @@ class Attention(nnx.Module):
         own = type(self.rotary) is Rotary and {*map(type, norms)} <= {RMSNorm, type(None)}
         plain = run.length == 1 and run.counts is None and run.mesh is None and fuses(run.backend)
         hides = run.precision.kv_cache is not None or any(map(run.wants, _PREPARED))
-        in_slots = isinstance(cache, KVCache) and cache.visible_as_stored()
-        if hides or not (own and plain and in_slots):
+        if hides or not (own and plain and type(cache) in (KVCache, Ring)):
             return None
         assert isinstance(cache, KVCache) and run.offsets is not None
         q_norm, k_norm = (None if norm is None else (norm.eps, norm.offset) for norm in norms)
@@ -130,7 +129,7 @@ class Attention(nnx.Module):
         settings = Settings(self.heads, self.gated, q_norm, k_norm, self.value_eps, *rest)
         weights = tuple(None if norm is None else norm.weight[...] for norm in norms)
         arrays: Any = heads, cache.keys, cache.values, run.offsets, weights
-        if not has_kernel(settings, *arrays):
+        if not (cache.visible_as_stored() and has_kernel(settings, *arrays)):
             return None
         q, keys, values = prepare_attention(settings, *arrays, backend=run.backend)
         cache = dataclasses.replace(cache, keys=keys, values=values)
