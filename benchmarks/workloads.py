@@ -341,7 +341,7 @@ WORKLOADS = [
     DeltaLayer(1),
     DeltaLayer(64),
     WholeDeltaLayer(1),
-    WholeDeltaLayer(8),
+    WholeDeltaLayer(64),
     Route(1),
     Route(8192),
     Sample(1, 50),

@@ -112,7 +112,7 @@ def programs_for(structure: Any) -> Programs:
 
 
 def _branches(structure: Any) -> bool:
-    """A mixture's step does, and so does attention whose inputs are left to XLA."""
+    """A mixture's step does. With a patch, a mesh or a policy, so may attention's inputs."""
     whole = structure.unflatten([0] * structure.num_leaves)
     if not isinstance(whole, Decoder) or whole.mesh or whole.precision != Precision():
         return True

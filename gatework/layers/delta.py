@@ -134,11 +134,8 @@ class GatedDelta(nnx.Module):
         settings = delta_layer.Settings(self.keys, self.norm.eps, self.norm.offset)
         tables = self.conv.weight, self.a_log, self.dt_bias, self.norm.weight
         weights = delta_layer.Weights(*(table[...] for table in tables))
-        arrays = (
-            packed,
-            delta_layer.Memory(cache.conv.inputs, cache.state, cache.pending or ()),
-            weights,
-        )
+        memory = delta_layer.Memory(cache.conv.inputs, cache.state, cache.pending or ())
+        arrays = packed, memory, weights
         if cache.state.dtype != jnp.float32 or not delta_layer.has_kernel(settings, *arrays):
             return None
         out, (inputs, state, pending) = delta_layer.layer_step(settings, *arrays, run.backend)
