@@ -56,7 +56,8 @@ def test_a_card_gets_the_kernels_that_it_can_run(monkeypatch, kind, capability, 
     for name in "attention", "attention, its gradient":  # they would look for cuDNN
         monkeypatch.delitem(WORKLOADS, name)
     info = gw.info()
-    for name in "linear, fp8 inputs", "linear, fp8 inputs from a norm":
+    fp8 = "linear, fp8 inputs", "linear, fp8 inputs from a norm"
+    for name in *fp8, "gated_delta_step, a whole layer":
         assert info.kernels.pop(name)["backend"] == ("gpu" if "H100" in kind else "xla")
     assert {own["backend"] for own in info.kernels.values()} == {"gpu" if says else "xla"}
     assert (says or f"{kind} is not") in repr(info)
