@@ -4,6 +4,7 @@ Value heads that share a key head share its convolution's history, which is shif
 their blocks form a cluster. Every result has the bits that the separate kernels give.
 """
 
+import functools
 import operator
 from typing import Any
 
@@ -32,6 +33,7 @@ from gatework.pallas_kernels.launch import launcher
 SIZE = 128  # of a head: a channel for each thread
 _PARTS = 2  # blocks for a head. One SM would take a microsecond longer over all of its state
 _BY_THREAD = plgpu.Layout.WG_STRIDED((SIZE,), vec_size=1)
+_STATE = state_layout(4)
 
 
 type Pending = tuple[Array, ...]  # k, v, g and beta of as many tokens as the call has
@@ -55,9 +57,9 @@ def step(
 ) -> tuple[Float[Array, "B T Hv 128"], Array, Array, Pending]:
     """`ops.delta_layer.layer_step`."""
     (batch, length, _), (channels, width), heads = projected.shape, taps.shape, len(a_log)
-    key_heads, earlier, dtype = (channels // SIZE - heads) // 2, history.shape[1], projected.dtype
+    key_heads, dtype = (channels // SIZE - heads) // 2, projected.dtype
     group, parts = heads // key_heads, 1 if interpreting() else _PARTS
-    columns, layout, waiting = SIZE // parts, state_layout(4), length if pending else 0
+    columns, waiting = SIZE // parts, length if pending else 0
     # After a draft the history is moved back, which could not be done in its own memory.
     apart, state_ref = [history, *pending] if pending else [], in_place(state)
     updated = [] if pending else [in_place(history)]
@@ -71,10 +73,7 @@ def step(
         firsts = key_head, key_heads + key_head, 2 * key_heads + head, channels // SIZE + head
         *spans, gate_span = (pl.ds(first * SIZE, SIZE) for first in firsts)
         places = key_head, head, head, head  # of what is pending
-
-        def by_token(ref: Ref, place: Any) -> list[Array]:
-            each = (ref.at[row, t, place] for t in range(ref.shape[1]))
-            return [load(x, _BY_THREAD) if x.ndim else x[...] for x in each]
+        by_token = functools.partial(_by_token, row)
 
         # Every load comes before the first store, so the block waits for memory once.
         inputs = [by_token(history_ref, span) + by_token(projected_ref, span) for span in spans]
@@ -83,29 +82,17 @@ def step(
         pairs = [gates(*x, *(ref[head] for ref in tables)) for x in zip(*ends, strict=True)]
         openings, scale = by_token(projected_ref, gate_span), load(weight_ref, _BY_THREAD)
         before = [*map(by_token, pending_refs, places)] or [[]] * len(places)
-        state = load(state_ref.at[row, head, :, own], layout)
+        state = load(state_ref.at[row, head, :, own], _STATE)
 
-        windows = [slice(earlier + t + 1 - width, earlier + t + 1) for t in range(length)]
-        q, k, v = (
-            [activated(x[window], own_taps, _BY_THREAD) for window in windows]
-            for x, own_taps in zip(inputs, weights, strict=True)
-        )
+        q, k, v = (_convolved(*pair, length) for pair in zip(inputs, weights, strict=True))
         unit = [_rounded(x, dtype) for x in _unit(q + k, mixed_smem, unit_eps)]
         after = unit[length:], [_rounded(x, dtype) for x in v], *map(list, zip(*pairs, strict=True))
-        every = unit[:length], *map(operator.add, before, after)
-        for ref, values in zip(tokens, every, strict=True):
-            for t, x in enumerate(values):
-                store(ref.at[t], x.astype(jnp.float32))
-        synchronize()
-
-        def absorb(t: Any, state: Array) -> Array:
-            key, value = tokens.k.at[t], tokens.v.at[t, own]
-            token = Token(key, key, value, tokens.g[t], tokens.beta[t]).loaded(layout)
-            return advanced(state, token, layout)[0]
+        _share(tokens, unit[:length], *map(operator.add, before, after))
+        absorb = functools.partial(_absorbed, tokens, own)
 
         def answer(t: Any, state: Array) -> Array:
-            state, query = absorb(waiting + t, state), load(tokens.q.at[t], layout.reduce(1))
-            out = recalled(state, along_keys(query, state, layout), layout) * SIZE**-0.5
+            state, query = absorb(waiting + t, state), load(tokens.q.at[t], _STATE.reduce(1))
+            out = recalled(state, along_keys(query, state, _STATE), _STATE) * SIZE**-0.5
             store(out_smem.at[t, pl.ds(block * columns, columns)], out)
             return state
 
@@ -123,22 +110,15 @@ def step(
         @pl.when(part == 0)
         def _() -> None:
             for t, factor in enumerate(factors):
-                ref = out_smem.at[t, pl.ds(member * SIZE, SIZE)]
-                whole, x = (_rounded(load(ref, y), dtype) for y in (in_every_warp(4), _BY_THREAD))
-                x *= lax.rsqrt(_squares(whole, 4) * (1 / SIZE) + eps)
+                x = _normed(out_smem.at[t, pl.ds(member * SIZE, SIZE)], dtype, eps)
                 x = factor * _rounded(x * (scale.astype(jnp.float32) + offset), dtype)
                 store(out_ref.at[row, t, head], x.astype(dtype))
-
-        def keep(*kept: tuple[Ref, Any, list[Array]]) -> None:
-            for ref, place, values in kept:
-                for t, x in enumerate(values[-ref.shape[1] :]):
-                    store(ref.at[row, t, place], x.astype(ref.dtype))
 
         # A head's last block writes the cache. What heads share, the first of them writes.
         channels_kept = [(new[0], *pair) for pair in zip(spans, inputs, strict=True)]
         tokens_kept: list[Any] = [*zip(new[1:], places, after, strict=False)]
-        pl.when(block == parts - 1)(lambda: keep(*channels_kept[:2], *tokens_kept[:1]))
-        pl.when(part == parts - 1)(lambda: keep(channels_kept[2], *tokens_kept[1:]))
+        pl.when(block == parts - 1)(lambda: _keep(row, *channels_kept[:2], *tokens_kept[:1]))
+        pl.when(part == parts - 1)(lambda: _keep(row, channels_kept[2], *tokens_kept[1:]))
 
     def shared(*shape: int) -> Ref:
         return plgpu.SMEM(shape, jnp.float32)
@@ -163,6 +143,41 @@ def step(
     )(projected, apart, taps, a_log, dt_bias, weight)
     history, *latest = written or map(jax.freeze, updated)
     return out, history, jax.freeze(state_ref), tuple(latest)
+
+
+def _by_token(row: Any, ref: Ref, place: Any) -> list[Array]:
+    each = (ref.at[row, t, place] for t in range(ref.shape[1]))
+    return [load(x, _BY_THREAD) if x.ndim else x[...] for x in each]
+
+
+def _keep(row: Any, *kept: tuple[Ref, Any, list[Array]]) -> None:
+    """Writes as many of the latest tokens as each ref holds."""
+    for ref, place, values in kept:
+        for t, x in enumerate(values[-ref.shape[1] :]):
+            store(ref.at[row, t, place], x.astype(ref.dtype))
+
+
+def _convolved(inputs: list[Array], taps: list[Array], length: int) -> list[Array]:
+    ends = range(len(inputs) - length + 1, len(inputs) + 1)
+    return [activated(inputs[end - len(taps) : end], taps, _BY_THREAD) for end in ends]
+
+
+def _share(smem: Token, *fields: list[Array]) -> None:
+    for ref, values in zip(smem, fields, strict=True):
+        for t, x in enumerate(values):
+            store(ref.at[t], x.astype(jnp.float32))
+    synchronize()
+
+
+def _absorbed(smem: Token, columns: Any, t: Any, state: Array) -> Array:
+    key, value = smem.k.at[t], smem.v.at[t, columns]
+    token = Token(key, key, value, smem.g[t], smem.beta[t]).loaded(_STATE)
+    return advanced(state, token, _STATE)[0]
+
+
+def _normed(smem: Ref, dtype: DTypeLike, eps: float) -> Array:
+    whole, x = (_rounded(load(smem, layout), dtype) for layout in (in_every_warp(4), _BY_THREAD))
+    return x * lax.rsqrt(_squares(whole, 4) * (1 / SIZE) + eps)
 
 
 def _unit(heads: list[Array], smem: Ref, eps: float) -> list[Array]:
