@@ -60,6 +60,14 @@ def test_matches_float64(backend, settings, dtype, sizes):
     np.testing.assert_array_equal(changed, np.arange(SLOTS) == slots[:, None])
 
 
+def test_the_kernel_rounds_only_its_results():
+    settings = settings_of(2, False, (1e-6, 0.0), None, 64)
+    arrays = arguments(settings, "bfloat16", 1, 1, 4, 128)
+    with kernels_runnable("gpu"):
+        q = f64(jax.jit(functools.partial(prepare_attention, settings, backend="gpu"))(*arrays)[0])
+    assert np.mean(q == f64(attention_inputs(settings, *arrays)[0].astype(jnp.bfloat16))) > 0.99
+
+
 @pytest.mark.exhaustive
 def test_gradients_under_vmap(backend):
     settings = settings_of(1, False, (0.1, 1.0), 0.1, 32)

@@ -11,7 +11,6 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int32
 
 from gatework.pallas_kernels.arrays import added, quotient_and_rest
-from gatework.pallas_kernels.formula import widened
 from gatework.pallas_kernels.gpu.hardware import in_place, kernel
 from gatework.pallas_kernels.gpu.registers import Ref, in_every_warp, load, options, store
 from gatework.pallas_kernels.launch import launcher
@@ -51,7 +50,8 @@ def one_token(
             return parts
         scales = [1.0 if weight is None else wide(weight.at[span]) + norm[1] for span in spans]
         factor = lax.rsqrt(added((x * x).sum() for x in parts) * (1 / size) + norm[0])
-        return [widened((x * factor * y).astype(dtype)) for x, y in zip(parts, scales, strict=True)]
+        # Not rounded before the rotation: XLA drops that cast too, so a prefill's keys are alike.
+        return [x * factor * y for x, y in zip(parts, scales, strict=True)]
 
     def write(target: Ref, parts: list[Array], angles: Array | None) -> None:
         if angles is not None:
